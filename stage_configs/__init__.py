@@ -1,0 +1,1 @@
+"""The shipped graphs, one YAML file each."""

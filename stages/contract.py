@@ -1,0 +1,143 @@
+"""The stage contract. A stage is a state machine with no I/O: it hears of jobs and input, and is asked for steps."""
+
+import traceback
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal, NamedTuple
+
+from msgspec import Struct
+
+from .errors import RequestError
+from .request import Request
+
+FinishReason = Literal["stop", "length"]
+
+
+class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Base of a stage's `Options` (from the graph) and `Params` (from the graph, then from each request)."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """What a stage is built from."""
+
+    options: Any  # an instance of the stage's `Options`
+    name: str = "stage"
+    model: str | None = None
+    device: str = "cpu"
+    gpus: float = 0
+    threads: int = 1
+    inputs: frozenset[str] = frozenset()  # the input ports that the graph connects
+
+
+class Emitted(NamedTuple):
+    port: str
+    data: Any
+
+
+class Recorded(NamedTuple):
+    entry: Any
+
+
+class Finished(NamedTuple):
+    reason: FinishReason
+
+
+class Failed(NamedTuple):
+    message: str
+    traceback: str | None  # None when the request is at fault
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failed":
+        if isinstance(error, RequestError):
+            return cls(str(error), None)
+        return cls(f"{type(error).__name__}: {error}", "".join(traceback.format_exception(error)))
+
+
+Action = Emitted | Recorded | Finished | Failed
+
+
+@dataclass(eq=False, kw_only=True)
+class Job:
+    """One attempt at one request, in one stage. It is hashable, so it can key the stage's own state."""
+
+    request: Request
+    params: Any  # an instance of the stage's `Params`
+    seed: int  # this stage's own, below 2**63
+    wanted: frozenset[str]  # the output ports that someone reads; pieces for the others are dropped
+    inputs: frozenset[str] = frozenset()  # the input ports on which something will arrive, or at least end
+    asks: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # by port: each reader's ask as a dict, or None
+    journal: Sequence[Any] = ()  # what earlier attempts recorded
+    paused: bool = False  # a reader is behind: leave this job out of steps
+    done: bool = False
+    outbox: list[tuple["Job", Action]] = field(default_factory=list, repr=False)  # the worker's, not the stage's
+
+    def emit(self, port: str, data: Any) -> None:
+        """Send a piece on an output port. Its arrays must not be written to afterwards."""
+        if not self.done:
+            self.outbox.append((self, Emitted(port, data)))
+
+    def record(self, entry: Any) -> None:
+        """Add to the journal what could not be computed again. Call it before emitting what follows from it."""
+        if not self.done:
+            self.outbox.append((self, Recorded(entry)))
+
+    def finish(self, reason: FinishReason = "stop") -> None:
+        """End every output port. The stage hears no more of this job, except for `remove`."""
+        self._end(Finished(reason))
+
+    def fail(self, error: BaseException) -> None:
+        """Fail this request and no other."""
+        self._end(Failed.of(error))
+
+    def _end(self, action: Action) -> None:
+        if not self.done:
+            self.done = True
+            self.outbox.append((self, action))
+
+
+class Stage:
+    """Subclass this to keep state or to batch. A plain function or generator needs no class.
+
+    An exception from `add`, `receive` or `end` fails that job. One from `step` fails all of the stage's jobs.
+    """
+
+    inputs: ClassVar[Mapping[str, Any]] = {}  # port name to payload type
+    outputs: ClassVar[Mapping[str, Any]] = {}
+    optional: ClassVar[frozenset[str]] = frozenset()  # inputs that a graph may leave unconnected
+    Options: ClassVar[type[Settings]] = Settings
+    Params: ClassVar[type[Settings]] = Settings
+    needs_model: ClassVar[bool] = False
+    # True promises that the same request, seed, input and journal give the same output again.
+    resumable: ClassVar[bool] = False
+    journal_entry: ClassVar[Any] = Any  # the type that `Job.record` takes
+
+    def __init__(self, setup: Setup) -> None:
+        """Load the model. This runs in the stage's own process, so import heavy libraries here."""
+
+    def asks(self) -> Mapping[str, Any]:
+        """By input port, what this stage wants of its source, such as a `HiddenAsk`."""
+        return {}
+
+    def add(self, job: Job) -> None:
+        """A new job. Raise `RequestError` to refuse it."""
+
+    def wants_input(self, job: Job) -> bool:
+        """False holds back the job's input, and so in time its source. Asked only where one port is connected."""
+        return True
+
+    def receive(self, job: Job, port: str, data: Any) -> None:
+        """The next piece on an input port."""
+
+    def end(self, job: Job, port: str) -> None:
+        """Nothing more will come on this input port."""
+
+    def step(self) -> bool:
+        """Do one short batch of work for jobs that are not paused. False means that there was none to do."""
+        return False
+
+    def remove(self, job: Job) -> None:
+        """Forget the job: it finished, failed or was aborted. Called once for each, even if `add` raised."""
+
+    def close(self) -> None:
+        """The pipeline is shutting down."""

@@ -1,0 +1,1 @@
+"""A continuous-batching engine in torch. It holds nothing specific to a model. Internal."""

@@ -1,0 +1,20 @@
+"""The two errors that a stage raises on purpose, and the wording that such errors share."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class RequestError(ValueError):
+    """The request is at fault. It fails alone, with this message and no traceback."""
+
+
+class SetupError(Exception):
+    """The stage cannot start, for a reason that its user can mend. The message says how."""
+
+
+def suggest(name: object, choices: Iterable[str]) -> str:
+    """The sentence that follows "there is no NAME": the nearest choice, or all of them."""
+    names = list(choices)
+    if close := get_close_matches(str(name).lower(), names, n=1, cutoff=0.7):
+        return f"Did you mean '{close[0]}'?"
+    return f"Choose from: {', '.join(names)}." if names else "There are none."

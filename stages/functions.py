@@ -1,0 +1,162 @@
+"""Makes a stage of a plain function, a generator or a callable class, from its signature."""
+
+import inspect
+from collections.abc import Callable, Generator, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, TypeVar, get_args, get_origin, get_type_hints
+from weakref import WeakSet
+
+import msgspec
+import numpy as np
+
+from .contract import Job, Settings, Setup, Stage
+from .payloads import Audio, Frames, Tokens, join
+from .request import Request
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_PORT_NAMES: dict[Any, str] = {str: "text", Audio: "audio", Frames: "frames", Tokens: "tokens"}
+_PER_PIECE: WeakSet[Callable[..., Any]] = WeakSet()
+
+
+def per_piece(function: F) -> F:
+    """Call the function for each piece of its one input as it arrives, and not once for the whole."""
+    _PER_PIECE.add(function)
+    return function
+
+
+@dataclass
+class _Call:
+    pieces: dict[str, list[Any]]
+    open_ports: set[str]
+    running: Iterator[Any] | None = None
+    called: bool = False
+
+
+@dataclass
+class _Signature:
+    inputs: dict[str, Any] = field(default_factory=dict)
+    settings: list[Any] = field(default_factory=list)  # as `msgspec.defstruct` takes fields
+    request_name: str | None = None
+
+
+class _FunctionStage(Stage):
+    target: ClassVar[Any]
+    signature: ClassVar[_Signature]
+    piecewise: ClassVar[bool]
+
+    def __init__(self, setup: Setup) -> None:
+        target = type(self).target
+        self.function = target(**msgspec.structs.asdict(setup.options)) if inspect.isclass(target) else target
+        self.calls: dict[Job, _Call] = {}
+
+    def add(self, job: Job) -> None:
+        self.calls[job] = _Call({port: [] for port in self.inputs}, set(job.inputs))
+
+    def wants_input(self, job: Job) -> bool:
+        return not (self.piecewise and any(self.calls[job].pieces.values()))
+
+    def receive(self, job: Job, port: str, data: Any) -> None:
+        self.calls[job].pieces[port].append(data)
+
+    def end(self, job: Job, port: str) -> None:
+        self.calls[job].open_ports.remove(port)
+
+    def remove(self, job: Job) -> None:
+        call = self.calls.pop(job, None)
+        if call and isinstance(call.running, Generator):
+            call.running.close()
+
+    def step(self) -> bool:
+        # One job a step, in turn, so that its piece leaves before the next job's is computed.
+        for job, call in self.calls.items():
+            if job.paused or (call.running is None and call.open_ports and self.wants_input(job)):
+                continue
+            try:
+                self._advance(job, call)
+            except Exception as error:
+                job.fail(error)
+            self.calls[job] = self.calls.pop(job)
+            return True
+        return False
+
+    def _advance(self, job: Job, call: _Call) -> None:
+        if call.running is None:
+            if self.piecewise and any(call.pieces.values()):
+                arguments = {port: pieces.pop(0) for port, pieces in call.pieces.items()}
+            elif not self.piecewise and not call.called:
+                arguments = {port: self._whole(port, pieces) for port, pieces in call.pieces.items()}
+            else:
+                job.finish()
+                return
+            if self.signature.request_name:
+                arguments[self.signature.request_name] = job.request
+            result = self.function(**arguments, **msgspec.structs.asdict(job.params))
+            call.running, call.called = result if isinstance(result, Iterator) else iter([result]), True
+        for piece in call.running:
+            if piece is not None:
+                job.emit(next(iter(self.outputs)), piece)
+            return
+        call.running = None
+
+    def _whole(self, port: str, pieces: list[Any]) -> Any:
+        if not pieces:
+            empty = {str: "", Tokens: Tokens([], last=True), Frames: Frames(np.zeros((0, 0), np.int64))}
+            return empty.get(self.inputs[port])
+        whole = pieces[0] if len(pieces) == 1 else join(pieces)
+        if len(pieces) > 1 and isinstance(whole, list):
+            raise TypeError(f"'{port}' got {len(pieces)} pieces that cannot be joined. Mark the function @per_piece.")
+        return whole
+
+
+def _read(function: Callable[..., Any], *, method: bool, all_settings: bool = False) -> _Signature:
+    hints, signature = get_type_hints(function, include_extras=True), _Signature()
+    for name, parameter in list(inspect.signature(function).parameters.items())[method:]:
+        kind = hints.get(name, Any)
+        has_default = parameter.default is not parameter.empty
+        if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+            raise TypeError(f"its parameter '{name}' must be one that can be passed by name")
+        if kind is Request:
+            signature.request_name = name
+        elif all_settings or has_default or parameter.kind is parameter.KEYWORD_ONLY:
+            signature.settings.append((name, kind, parameter.default) if has_default else (name, kind))
+        elif get_origin(kind) in (Iterator, Iterable):
+            raise TypeError(f"'{name}' cannot be an iterator. Mark the function @per_piece, or subclass Stage")
+        else:
+            signature.inputs[name] = kind
+    return signature
+
+
+def as_stage(target: Any) -> type[Stage]:
+    """The `Stage` for what a graph's `uses` names. Raises TypeError, with the cause, if it cannot be one."""
+    is_class = inspect.isclass(target)
+    if is_class and issubclass(target, Stage):
+        stage: type[Stage] = target
+        return stage
+    function = inspect.getattr_static(target, "__call__", None) if is_class else target
+    if not inspect.isfunction(function):
+        raise TypeError("it must be a function, a class with __call__, or a subclass of Stage")
+    if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
+        raise TypeError("it must not be async")
+    signature = _read(function, method=is_class)
+    options = []
+    if is_class and inspect.isfunction(target.__init__):
+        options = _read(target.__init__, method=True, all_settings=True).settings
+    piecewise = target in _PER_PIECE or function in _PER_PIECE
+    if piecewise and len(signature.inputs) != 1:
+        raise TypeError("@per_piece needs exactly one input")
+    returns = get_type_hints(function).get("return", Any)
+    if get_origin(returns) in (Iterator, Iterable, Generator):
+        returns = (*get_args(returns), Any)[0]
+    if type(None) in get_args(returns) and len(get_args(returns)) == 2:  # None stands for no piece
+        returns = next(kind for kind in get_args(returns) if kind is not type(None))
+    members = {
+        "target": target,
+        "signature": signature,
+        "piecewise": piecewise,
+        "inputs": signature.inputs,
+        "outputs": {_PORT_NAMES.get(returns, "out"): returns},
+        "Options": msgspec.defstruct("Options", options, bases=(Settings,), kw_only=True),
+        "Params": msgspec.defstruct("Params", signature.settings, bases=(Settings,), kw_only=True),
+    }
+    return type(target.__name__, (_FunctionStage,), members)

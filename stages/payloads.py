@@ -1,0 +1,129 @@
+"""What travels between the built-in stages, besides plain `str`, and how pieces of a stream are cut and joined."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    Array = np.ndarray[Any, Any]
+else:
+    # The driver and the Piper stages never pay for importing torch.
+    Tensor = Any
+    Array = np.ndarray
+
+
+class Audio(Struct, frozen=True):
+    """Consecutive samples of one request: float32, mono, between -1 and 1."""
+
+    samples: Array
+    sample_rate: int
+
+
+class Frames(Struct, frozen=True):
+    """Consecutive codec frames of one request."""
+
+    codes: Array  # [frames, codebooks]
+
+
+class Prompt(Struct, frozen=True):
+    """What a thinker read."""
+
+    ids: list[int]
+    positions: Array | None = None  # [3, length], where a picture makes them differ from 0, 1, 2, ...
+
+
+class Tokens(Struct, frozen=True):
+    """Consecutive generated tokens of one request."""
+
+    ids: list[int]
+    last: bool = False  # the reply ends with these
+    logprobs: list[dict[int, float]] = []  # for each id, when asked for: its own and the likeliest tokens'
+    prompt: Prompt | None = None  # in the first piece alone
+
+
+class Hidden(Struct, frozen=True):
+    """Hidden states of consecutive positions, counted from the start of the prompt."""
+
+    start: int
+    layers: list[int]  # numbered as in transformers: 0 is the embedding, and the last is after the final norm
+    states: Tensor  # [positions, layers, width]
+
+
+class HiddenAsk(Struct, frozen=True):
+    """The hidden states that a stage wants from a thinker."""
+
+    layers: list[int]
+    prompt_only: bool = False
+    if_tokens: list[int] | None = None  # none at all, unless the prompt holds one of these ids
+
+
+class Probe(Struct, frozen=True):
+    """One row of one engine step."""
+
+    step: int
+    batch_size: int
+    slot: int
+    prompt_length: int
+    computed: int  # before this step
+    span: int
+    is_prefill: bool
+    embedding: Array  # the model's input at the last position of the span
+    codes: list[int] | None = None  # the frame that left in this step
+
+
+def size(piece: object) -> int:
+    """How far a piece moves its stream on: characters, samples, frames, tokens or positions; otherwise 1."""
+    match piece:
+        case str():
+            return len(piece)
+        case Audio():
+            return len(piece.samples)
+        case Frames():
+            return len(piece.codes)
+        case Tokens():
+            return len(piece.ids)
+        case Hidden():
+            return len(piece.states)
+    return 1
+
+
+def drop(piece: Any, count: int) -> Any:
+    """The piece without its first `count` units, where 0 < count < size(piece)."""
+    match piece:
+        case Audio():
+            return replace(piece, samples=piece.samples[count:])
+        case Frames():
+            return Frames(piece.codes[count:])
+        case Tokens():
+            return replace(piece, ids=piece.ids[count:], logprobs=piece.logprobs[count:], prompt=None)
+        case Hidden():
+            return replace(piece, start=piece.start + count, states=piece.states[count:])
+    return piece[count:]
+
+
+def join(pieces: Sequence[Any]) -> Any:
+    """One piece that holds them all or, for a type that cannot be joined, their list."""
+    if len({type(piece) for piece in pieces}) != 1:
+        return list(pieces)
+    match first := pieces[0]:
+        case str():
+            return "".join(pieces)
+        case Audio():
+            return replace(first, samples=np.concatenate([piece.samples for piece in pieces], dtype=np.float32))
+        case Frames():
+            return Frames(np.concatenate([piece.codes for piece in pieces]))
+        case Tokens():
+            ids = [token for piece in pieces for token in piece.ids]
+            logprobs = [row for piece in pieces for row in piece.logprobs]
+            return replace(first, ids=ids, logprobs=logprobs, last=pieces[-1].last)
+        case Hidden():
+            states = first.states.new_empty((sum(map(size, pieces)), *first.states.shape[1:]))
+            for piece in pieces:
+                states[piece.start - first.start :][: size(piece)] = piece.states
+            return replace(first, states=states)
+    return list(pieces)

@@ -1,0 +1,1 @@
+"""Messages, channels and shared tensors between processes. Internal."""
