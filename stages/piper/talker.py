@@ -1,0 +1,123 @@
+"""The Piper talker: streamed text in, the latent frames of one clause at a time out."""
+
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any, ClassVar
+
+from msgspec import Meta
+
+from ..contract import Job, Settings, Setup, Stage
+from .latents import Latents
+from .speakable import Speakable
+from .turns import Turns
+from .voice import find_voice, piper_extra
+
+# Characters that a job may have waiting, and that one step reads of them, so that a book holds up no one.
+BACKLOG = 1024
+
+
+class TalkerParams(Settings, frozen=True):
+    speed: Annotated[float, Meta(ge=0.25, le=4)] = 1
+    variation: Annotated[float, Meta(ge=0, le=2)] = 1  # times the voice's own noise; at 0 the seed does not matter
+    first_words: Annotated[int, Meta(ge=0)] = 5  # about the most words in the first clause; 0 waits for a sentence
+    sentence_pause: Annotated[float, Meta(ge=0, le=5)] = 0.2  # seconds
+
+
+@dataclass
+class Utterance:
+    """One job's text on its way: unread, then in clauses, then in runs of phoneme ids."""
+
+    speakable: Speakable
+    unread: deque[str] = field(default_factory=deque)
+    backlog: int = 0  # characters in `unread`
+    ended: bool = False
+    clauses: deque[str] = field(default_factory=deque)
+    runs: deque[tuple[list[int], bool]] = field(default_factory=deque)  # and whether each ends a sentence
+    spoken: int = 0  # runs
+
+    @property
+    def has_speech(self) -> bool:
+        return bool(self.clauses or self.runs)
+
+    @property
+    def is_over(self) -> bool:
+        return self.ended and not self.unread and not self.has_speech
+
+    def read(self) -> None:
+        """Read on to the next clause, or for one step's share."""
+        stop = max(self.backlog - BACKLOG, 0)
+        while self.backlog > stop and not self.has_speech:
+            piece = self.unread.popleft()
+            self.backlog -= len(piece)
+            self.clauses += self.speakable.feed(piece)
+        if self.ended and not self.unread:
+            self.clauses += self.speakable.end()
+
+
+class PiperTalker(Stage):
+    inputs: ClassVar[Mapping[str, Any]] = {"text": str}
+    outputs: ClassVar[Mapping[str, Any]] = {"frames": Latents}
+    Params = TalkerParams
+    needs_model = True
+    resumable = True
+
+    def __init__(self, setup: Setup) -> None:
+        with piper_extra():
+            from .halves import Encoder
+            from .phonemes import Phonemizer
+
+        self._voice = find_voice(setup.model)
+        self._phonemizer = Phonemizer(self._voice)
+        self._encoder = Encoder(self._voice, setup.threads)
+        self._utterances: dict[Job, Utterance] = {}
+        self._turns = Turns()
+        # The first call loads espeak's dictionary and sizes the runtime's buffers. No request should pay for that.
+        for ids in self._phonemizer.runs("1, 2, 3, 4, 5, 6."):
+            self._encoder.encode(ids, (0, 0))
+
+    def add(self, job: Job) -> None:
+        self._voice.check(job.request)
+        self._utterances[job] = Utterance(Speakable(job.params.first_words, english=self._voice.family == "en"))
+
+    def wants_input(self, job: Job) -> bool:
+        return self._utterances[job].backlog < BACKLOG
+
+    def receive(self, job: Job, port: str, data: str) -> None:
+        utterance = self._utterances[job]
+        utterance.unread += (data[start : start + BACKLOG] for start in range(0, len(data), BACKLOG))
+        utterance.backlog += len(data)
+
+    def end(self, job: Job, port: str) -> None:
+        self._utterances[job].ended = True
+
+    def step(self) -> bool:
+        active = {job: utterance for job, utterance in self._utterances.items() if not (job.paused or job.done)}
+        worked = any(utterance.unread or utterance.ended for utterance in active.values())
+        for utterance in active.values():
+            utterance.read()
+        if turn := self._turns.take(job for job, utterance in active.items() if utterance.has_speech):
+            try:
+                self._speak(turn, active[turn])
+            except Exception as error:  # one job's text must not fail the others
+                turn.fail(error)
+        for job, utterance in active.items():
+            if utterance.is_over:
+                job.finish()
+        return worked or turn is not None
+
+    def _speak(self, job: Job, utterance: Utterance) -> None:
+        if not utterance.runs:
+            clause = utterance.clauses.popleft()
+            runs = self._phonemizer.runs(clause)
+            utterance.runs += ((ids, ids is runs[-1] and clause[-1] in ".!?") for ids in runs)
+        if utterance.runs:
+            params: TalkerParams = job.params
+            ids, ends_sentence = utterance.runs.popleft()
+            values = self._encoder.encode(ids, (job.seed, utterance.spoken), params.speed, params.variation)
+            utterance.spoken += 1
+            job.emit("frames", Latents(values, self._voice.name, params.sentence_pause if ends_sentence else 0.0))
+
+    def remove(self, job: Job) -> None:
+        self._utterances.pop(job, None)
+        self._turns.forget(job)
