@@ -44,6 +44,7 @@ class PiperCodec(Stage):
     Options = CodecOptions
     needs_model = True
     resumable = True
+    reads_prompt = False
 
     def __init__(self, setup: Setup) -> None:
         with piper_extra():

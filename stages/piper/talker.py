@@ -61,6 +61,7 @@ class PiperTalker(Stage):
     Params = TalkerParams
     needs_model = True
     resumable = True
+    reads_prompt = False
 
     def __init__(self, setup: Setup) -> None:
         with piper_extra():
