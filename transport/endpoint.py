@@ -1,0 +1,125 @@
+"""One process's sockets: an inbox, and a connection to each peer. For use by one thread."""
+
+import contextlib
+import logging
+import secrets
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import zmq
+
+from .arena import Arena, Attached
+from .messages import Address, Message
+from .wire import MESSAGE_LIMIT, Decoder, Encoder, Malformed
+
+log = logging.getLogger(__name__)
+
+_NOBLOCK, _EVENTS, _POLLIN = int(zmq.NOBLOCK), int(zmq.EVENTS), int(zmq.POLLIN)  # enum arithmetic is slow
+
+
+def new_secret() -> str:
+    """The key that admits a pipeline's processes to each other's TCP sockets."""
+    return zmq.curve_keypair()[1].decode()
+
+
+class _Peer(NamedTuple):
+    socket: zmq.Socket[bytes]
+    address: Address
+    shares_memory: bool
+
+
+class Endpoint:
+    """Sending never blocks: credits bound each request's traffic, so the sockets need no limit of their own."""
+
+    def __init__(self, folder: Path, node: str, secret: str, host: str | None = None) -> None:
+        """Listen in `folder`, which should be private, and with `host` also on TCP, for other nodes."""
+        self._context = zmq.Context()
+        self._context.setsockopt(zmq.LINGER, 0)
+        self._context.setsockopt(zmq.SNDHWM, 0)
+        self._context.setsockopt(zmq.RCVHWM, 0)
+        self._context.setsockopt(zmq.IPV6, True)
+        self._secret = secret.encode()
+        self._peers: dict[str, _Peer] = {}
+        self.arena = Arena() if sys.platform == "linux" else None
+        self._encoder, self._decoder = Encoder(self.arena), Decoder()
+
+        self.inbox = self._context.socket(zmq.PULL)
+        self.inbox.setsockopt(zmq.MAXMSGSIZE, MESSAGE_LIMIT)
+        self._path = folder / secrets.token_hex(4)
+        self.inbox.bind(f"ipc://{self._path}")
+        tcp = None
+        if host:
+            # Options bind at `bind`, so this covers TCP alone. A CURVE client must know the server's public key,
+            # and only holders of the secret can derive it.
+            self.inbox.setsockopt(zmq.CURVE_SERVER, True)
+            self.inbox.setsockopt(zmq.CURVE_SECRETKEY, self._secret)
+            self.inbox.setsockopt(zmq.IPV6, ":" in host)
+            self.inbox.bind(f"tcp://[{host}]:*" if ":" in host else f"tcp://{host}:*")
+            tcp = self.inbox.getsockopt_string(zmq.LAST_ENDPOINT)
+        self.address = Address(node, f"ipc://{self._path}", tcp, self.arena.id if self.arena else None)
+
+    def connect(self, name: str, address: Address) -> None:
+        if name in self._peers and self._peers[name].address == address:
+            return
+        self.disconnect(name)
+        socket = self._context.socket(zmq.PUSH)
+        local = address.node == self.address.node
+        if local:
+            socket.connect(address.ipc)
+        elif address.tcp:
+            public = zmq.curve_public(self._secret)
+            socket.setsockopt(zmq.CURVE_SERVERKEY, public)
+            socket.setsockopt(zmq.CURVE_PUBLICKEY, public)
+            socket.setsockopt(zmq.CURVE_SECRETKEY, self._secret)
+            socket.connect(address.tcp)
+        else:
+            raise ValueError(f"{name} is on another node and does not listen on TCP")
+        # If we can map its arena then it can map ours: that takes the same user and pid namespace.
+        self._peers[name] = _Peer(socket, address, bool(local and address.arena and Attached.works(address.arena)))
+
+    def connect_only(self, addresses: dict[str, Address]) -> None:
+        for name in self._peers.keys() - addresses.keys():
+            self.disconnect(name)
+        for name, address in addresses.items():
+            self.connect(name, address)
+
+    def disconnect(self, name: str) -> None:
+        """Forget a peer that has died, with whatever was on its way there."""
+        if peer := self._peers.pop(name, None):
+            peer.socket.close()
+            if self.arena:
+                self.arena.forget(name)
+            if peer.address.arena:
+                self._decoder.detach(peer.address.arena)
+
+    def send(self, name: str, message: Message) -> int:
+        """Returns the size in bytes, or raises `Unsendable`. A message to a forgotten peer is dropped."""
+        if (peer := self._peers.get(name)) is None:
+            return 0
+        frames, size = self._encoder.encode(message, name if peer.shares_memory else None)
+        # A socket whose peer refused it for good has no pipe left, and would block for ever.
+        with contextlib.suppress(zmq.Again):
+            if len(frames) == 1:
+                peer.socket.send(frames[0], _NOBLOCK)
+            else:
+                peer.socket.send_multipart(frames, _NOBLOCK)
+        return size
+
+    def receive(self, *, wait: bool) -> Message | None:
+        """The next message. Without `wait`, None if none has arrived."""
+        while wait or self.inbox.getsockopt(_EVENTS) & _POLLIN:  # type: ignore[operator]
+            frames = [self.inbox.recv(copy=False)]
+            while frames[-1].more:
+                frames.append(self.inbox.recv(copy=False))
+            try:
+                return self._decoder.decode(frames)
+            except Malformed as error:
+                log.warning("dropped a malformed message: %s", error)
+        return None
+
+    def close(self, linger_ms: int = 0) -> None:
+        self._context.destroy(linger=linger_ms)
+        self._path.unlink(missing_ok=True)
+        if self.arena:
+            self.arena.close()

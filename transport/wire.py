@@ -1,0 +1,130 @@
+"""A message as ZMQ frames: a MessagePack header, then any tensors that are neither inline nor in the arena."""
+
+from collections.abc import Sequence
+from typing import Any, get_origin
+
+import msgspec
+import numpy as np
+from msgspec import Struct, msgpack
+
+from .arena import Arena, Attached, Bytes
+from .messages import ArenaId, Message
+from .tensors import Layout, flatten, is_tensor, restore
+
+INLINE_LIMIT = 64 << 10  # below this, one more copy costs less than one more frame
+MESSAGE_LIMIT = 1 << 30
+_TENSOR = 1
+
+
+class Unsendable(ValueError):
+    """The message holds something that cannot cross, or too much."""
+
+
+class Malformed(ValueError):
+    """The frames are not a message."""
+
+
+class _Shared(Struct, frozen=True, array_like=True):
+    arena: ArenaId
+    start: int
+    length: int
+
+
+class _Tensor(Struct, frozen=True, array_like=True):
+    layout: Layout
+    data: bytearray | int | _Shared  # the bytes, the index of a frame, or a block
+
+
+class Encoder:
+    def __init__(self, arena: Arena | None = None) -> None:
+        self._arena = arena
+        self._encode = msgpack.Encoder(enc_hook=self._tensor).encode
+        self._frames: list[Any] = []
+        self._blocks: list[int] = []
+        self._reader: str | None = None
+        self._size = 0
+
+    def encode(self, message: Message, reader: str | None = None) -> tuple[list[Any], int]:
+        """The frames and their size in bytes. With `reader`, a peer on this node, large tensors go by the arena."""
+        self._frames, self._blocks, self._reader, self._size = [], [], reader, 0
+        try:
+            header = self._encode(message)
+            self._count(len(header))
+        except (TypeError, ValueError, OverflowError, RecursionError) as error:
+            for start in self._blocks:
+                assert self._arena
+                self._arena.free(start)
+            raise Unsendable(str(error)) from error
+        frames, self._frames = [header, *self._frames], []
+        return frames, self._size
+
+    def _count(self, size: int) -> None:
+        self._size += size
+        if self._size > MESSAGE_LIMIT:
+            raise ValueError(f"one message may hold at most {MESSAGE_LIMIT >> 20} MiB")
+
+    def _tensor(self, value: Any) -> Any:
+        if isinstance(value, np.generic):
+            return value.item()
+        if not is_tensor(value):
+            raise TypeError(f"a value of type {type(value).__name__} cannot be sent")
+        layout, data = flatten(value)
+        return msgpack.Ext(_TENSOR, msgpack.encode((layout, self._place(data))))
+
+    def _place(self, data: Bytes) -> memoryview | int | _Shared:
+        if len(data) < INLINE_LIMIT:
+            return data.data
+        self._count(len(data))
+        if self._arena and self._reader and (start := self._arena.put(data, self._reader)) is not None:
+            self._blocks.append(start)
+            return _Shared(self._arena.id, start, len(data))
+        self._frames.append(data)
+        return len(self._frames)
+
+
+class Decoder:
+    def __init__(self) -> None:
+        self._decode = msgpack.Decoder(Message, ext_hook=self._tensor).decode
+        self._decode_tensor = msgpack.Decoder(_Tensor).decode
+        self._arenas: dict[ArenaId, Attached] = {}
+        self._frames: Sequence[Any] = ()
+
+    def decode(self, frames: Sequence[Any]) -> Message:
+        self._frames = frames
+        try:
+            message: Message = self._decode(frames[0])
+        except (msgspec.MsgspecError, ValueError, IndexError, OSError, OverflowError, RecursionError) as error:
+            raise Malformed(str(error)) from error
+        finally:
+            self._frames = ()
+        return message
+
+    def detach(self, arena: ArenaId) -> None:
+        """Views that are still held keep the memory mapped."""
+        self._arenas.pop(arena, None)
+
+    def _tensor(self, code: int, body: memoryview) -> Any:
+        if code != _TENSOR:
+            raise ValueError(f"unknown extension {code}")
+        tensor = self._decode_tensor(body)
+        match tensor.data:
+            case _Shared(arena, start, length):
+                if arena not in self._arenas:
+                    self._arenas[arena] = Attached(arena)
+                data = self._arenas[arena].take(start, length)
+            case int(index):
+                data = np.frombuffer(self._frames[index], np.uint8)
+            case inline:
+                data = np.frombuffer(inline, np.uint8)
+        return restore(tensor.layout, data)
+
+
+def typed(value: Any, kind: Any) -> Any:
+    """A decoded payload as the type that its port declares. Raises `msgspec.ValidationError`."""
+    return value if kind is Any else msgspec.convert(value, kind, dec_hook=_as_is)
+
+
+def _as_is(kind: Any, value: Any) -> Any:
+    if not isinstance(value, get_origin(kind) or kind):
+        raise TypeError(f"Expected `{kind.__name__}`, got `{type(value).__name__}`")
+    return value
