@@ -1,24 +1,28 @@
 """What a stage of your own is written against. The names in `__all__` are public; the submodules are not."""
 
-from .contract import Job, Settings, Setup, Stage
+from .contract import Gauges, Job, Settings, Setup, Stage
 from .errors import RequestError, SetupError
 from .functions import per_piece
-from .payloads import Audio, Frames, Hidden, HiddenAsk, Probe, Tokens
+from .payloads import Audio, Embedding, Frames, Hidden, HiddenAsk, Probe, Scores, Tokens, Transcripts
 from .request import Request
 
 __all__ = [
     "Audio",
+    "Embedding",
     "Frames",
+    "Gauges",
     "Hidden",
     "HiddenAsk",
     "Job",
     "Probe",
     "Request",
     "RequestError",
+    "Scores",
     "Settings",
     "Setup",
     "SetupError",
     "Stage",
     "Tokens",
+    "Transcripts",
     "per_piece",
 ]

@@ -96,6 +96,14 @@ class Job:
             self.outbox.append((self, action))
 
 
+class Gauges(Struct, frozen=True):
+    """What a stage that batches can say of itself, for `Pipeline.status` and the metrics."""
+
+    batch_size: int = 1  # of its last step
+    queued: int = 0  # jobs that could run, but have no slot
+    cache_use: float = 0  # from 0 to 1
+
+
 class Stage:
     """Subclass this to keep state or to batch. A plain function or generator needs no class.
 
@@ -108,6 +116,7 @@ class Stage:
     Options: ClassVar[type[Settings]] = Settings
     Params: ClassVar[type[Settings]] = Settings
     needs_model: ClassVar[bool] = False
+    reads_prompt: ClassVar[bool] = True  # False spares it `messages` and `prompt_embeds`, which can be large
     # True promises that the same request, seed, input and journal give the same output again.
     resumable: ClassVar[bool] = False
     journal_entry: ClassVar[Any] = Any  # the type that `Job.record` takes
@@ -115,9 +124,31 @@ class Stage:
     def __init__(self, setup: Setup) -> None:
         """Load the model. This runs in the stage's own process, so import heavy libraries here."""
 
+    @classmethod
+    def load(cls, setup: Setup) -> "Stage":
+        """Override this to choose among implementations of the same ports."""
+        return cls(setup)
+
+    @classmethod
+    def shortcuts(cls, options: Any) -> Sequence["Shortcut"]:
+        return ()
+
+    @classmethod
+    def takes(cls, request: Request) -> bool:
+        """False skips the stage for this request, and leaves its readers' inputs out of `Job.inputs`."""
+        return True
+
     def asks(self) -> Mapping[str, Any]:
         """By input port, what this stage wants of its source, such as a `HiddenAsk`."""
         return {}
+
+    def voices(self) -> Sequence[str]:
+        """The names that it takes as a request's `voice`, its default first."""
+        return ()
+
+    def gauges(self) -> Gauges:
+        """Called after each step that did work, so keep it cheap."""
+        return Gauges()
 
     def add(self, job: Job) -> None:
         """A new job. Raise `RequestError` to refuse it."""
@@ -141,3 +172,11 @@ class Stage:
 
     def close(self) -> None:
         """The pipeline is shutting down."""
+
+
+class Shortcut(NamedTuple):
+    """`port` carries the start of what a `reader` stage makes from the port `through`, straight to the caller."""
+
+    port: str
+    through: str
+    reader: type[Stage]

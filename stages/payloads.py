@@ -34,7 +34,7 @@ class Prompt(Struct, frozen=True):
     """What a thinker read."""
 
     ids: list[int]
-    positions: Array | None = None  # [3, length], where a picture makes them differ from 0, 1, 2, ...
+    positions: Array | None = None  # [length, 3], where a picture makes them differ from 0, 1, 2, ...
 
 
 class Tokens(Struct, frozen=True):
@@ -60,6 +60,25 @@ class HiddenAsk(Struct, frozen=True):
     layers: list[int]
     prompt_only: bool = False
     if_tokens: list[int] | None = None  # none at all, unless the prompt holds one of these ids
+
+
+class Transcripts(Struct, frozen=True):
+    """What was said in each of a request's sounds, in order."""
+
+    texts: list[str]
+
+
+class Embedding(Struct, frozen=True):
+    """One vector for a whole text."""
+
+    vector: Array  # float32
+    tokens: int = 0  # in the text
+
+
+class Scores(Struct, frozen=True):
+    """A classifier's probability for each label."""
+
+    scores: dict[str, float]
 
 
 class Probe(Struct, frozen=True):

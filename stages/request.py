@@ -1,15 +1,21 @@
 """A request, as a caller writes it and as every stage sees it."""
 
-from typing import Any
+from collections.abc import AsyncIterable, Iterable
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
+
+if TYPE_CHECKING:
+    Text = str | Iterable[str] | AsyncIterable[str]
+else:
+    Text = str  # pieces never reach a stage this way: they arrive on the port that reads `request.text`
 
 
 class Request(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """One prompt and its settings. Give exactly one of `text`, `messages`, `token_ids` and `prompt_embeds`."""
 
     id: str | None = None
-    text: str | None = None
+    text: Text | None = None
     messages: list[dict[str, Any]] | None = None
     token_ids: list[int] | None = None
     prompt_embeds: Any = None
@@ -19,5 +25,6 @@ class Request(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     seed: int | None = None
     outputs: list[str] | None = None
     priority: int = 0  # the lower goes first
+    cache_salt: str | None = None
     additional_information: dict[str, Any] = {}
     params: dict[str, dict[str, Any]] = {}

@@ -1,0 +1,72 @@
+"""Measures a step's working memory, and turns what is left of the budget into cache."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ..models.decoder import Decoder
+from .blocks import BLOCK
+from .cache import position_bytes
+
+GIB = 1 << 30
+_GPU_SHARE_USED = 0.9  # the rest is for CUDA's own context and for fragmentation
+_HOST_SHARE_USED = 0.25
+
+
+class _Tally(TorchFunctionMode):
+    """The CPU allocator keeps no statistics, so this counts the storage of each new tensor while it lives."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.live = self.peak = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        known = {id(arg.untyped_storage()) for arg in (*args, *(kwargs or {}).values()) if _is_dense(arg)}
+        for tensor in filter(_is_dense, result if isinstance(result, tuple) else (result,)):
+            if id(storage := tensor.untyped_storage()) not in known:
+                self._add(storage.nbytes())
+                weakref.finalize(storage, self._add, -storage.nbytes())
+        return result
+
+    def _add(self, size: int) -> None:
+        self.live += size
+        self.peak = max(self.peak, self.live)
+
+
+def _is_dense(value: object) -> bool:
+    return isinstance(value, Tensor) and value.layout is torch.strided
+
+
+def peak_bytes(device: torch.device, work: Callable[[], None]) -> int:
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        work()
+        return torch.cuda.max_memory_allocated(device) - before
+    with _Tally() as tally:
+        work()
+    return int(tally.peak)
+
+
+def default_budget(device: torch.device, gpus: float) -> int:
+    if device.type == "cuda":
+        total = torch.cuda.get_device_properties(device).total_memory
+        return int(total * min(gpus or 1, 1) * _GPU_SHARE_USED) - torch.cuda.memory_allocated(device)
+    return int(psutil.virtual_memory().available * _HOST_SHARE_USED)
+
+
+def blocks_within(budget: int, decoder: Decoder, slots: int, context: int) -> int:
+    """No more than every slot could fill."""
+    size, layers = position_bytes(decoder), decoder.config.num_hidden_layers
+    # Attention gathers one layer of every row's history, padded to the bucket of the longest.
+    gathered = slots * size * 3 // 2
+    positions = budget // (size * layers + gathered)
+    if positions > context:
+        positions = (budget - context * gathered) // (size * layers)
+    return min(positions // BLOCK, slots * -(-context // BLOCK))

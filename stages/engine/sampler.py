@@ -1,0 +1,102 @@
+"""Picks tokens for a batch. It keeps no generator: a draw is a hash of (seed, position, token), whatever the batch."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .replay import bucket
+
+_GREEDY_BELOW = 1e-5
+_MASK = (1 << 64) - 1
+_GOLDEN, _MIX_1, _MIX_2 = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB  # SplitMix64's
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0
+    top_k: int = 0  # 0 keeps all
+    top_p: float = 1
+    repetition_penalty: float = 1
+
+    @property
+    def greedy(self) -> bool:
+        return self.temperature < _GREEDY_BELOW
+
+    def overridden(self, values: Mapping[str, Any], prefix: str = "") -> "Sampling":
+        """With those of `values` that are set, which may be a request's params or a generation config."""
+        given = {field.name: values.get(prefix + field.name) for field in fields(self)}
+        return replace(self, **{name: value for name, value in given.items() if value is not None})
+
+
+class Plan(NamedTuple):
+    """The work that a batch needs. It follows from the settings, so the step reads nothing back."""
+
+    random: bool
+    candidates: int  # how many of the likeliest tokens must be sorted; 0 when no row cuts any off
+    penalised: bool
+
+
+def plan(rows: Sequence[Sampling], vocabulary: int) -> Plan:
+    random = [row for row in rows if not row.greedy]
+    candidates = 0
+    if any(row.top_k or row.top_p < 1 for row in random):
+        candidates = min(vocabulary, bucket(max(row.top_k or vocabulary for row in random)))
+    return Plan(bool(random), candidates, any(row.repetition_penalty != 1 for row in rows))
+
+
+def settings(rows: Sequence[Sampling]) -> Tensor:
+    """[rows, 4], as `penalise` and `pick` take them."""
+    return torch.tensor(
+        [(row.temperature, min(row.top_k or 2**30, 2**30), row.top_p, row.repetition_penalty) for row in rows],
+        dtype=torch.float32,
+    )
+
+
+def noise_key(seed: int, position: int) -> int:
+    """The input from which one position's draws follow, as an int64."""
+    z = (seed + (position + 1) * _GOLDEN) & _MASK
+    z = ((z ^ z >> 30) * _MIX_1) & _MASK
+    z = ((z ^ z >> 27) * _MIX_2) & _MASK
+    return _signed(z ^ z >> 31)
+
+
+def _signed(value: int) -> int:
+    return value - (1 << 64) if value >> 63 else value
+
+
+def _gumbel(keys: Tensor, ids: Tensor) -> Tensor:
+    z = keys[:, None] + (ids + 1) * _signed(_GOLDEN)
+    for shift, factor in ((30, _MIX_1), (27, _MIX_2)):
+        z = (z ^ (z >> shift) & (_MASK >> shift)) * _signed(factor)
+    uniform = ((z >> 41) & ((1 << 23) - 1)).float().add_(0.5).div_(1 << 23)
+    return uniform.log_().neg_().log_().neg_()
+
+
+def penalise(logits: Tensor, seen: Tensor, settings: Tensor) -> Tensor:
+    penalty = settings[:, 3:]
+    return torch.where(seen, torch.where(logits < 0, logits * penalty, logits / penalty), logits)
+
+
+def pick(logits: Tensor, plan: Plan, settings: Tensor, keys: Tensor, draw: int = 0) -> Tensor:
+    """One id for each row of float32 logits. `draw` tells apart several draws at one position.
+
+    By the Gumbel-max trick, so that rounding changes a draw only at a near tie, as it does a greedy pick.
+    """
+    best = logits.argmax(-1)
+    if not plan.random:
+        return best
+    temperature, top_k, top_p = settings[:, 0:1], settings[:, 1:2], settings[:, 2:3]
+    vocabulary = logits.shape[1]
+    ranks = torch.arange(plan.candidates or vocabulary, device=logits.device)
+    scores, ids = logits.topk(plan.candidates) if plan.candidates else (logits, ranks[None])
+    scores = scores / temperature.clamp(min=_GREEDY_BELOW)
+    if plan.candidates:
+        scores = scores.masked_fill(ranks >= top_k, -torch.inf)
+        shares = scores.softmax(-1)
+        scores = scores.masked_fill((shares.cumsum(-1) - shares >= top_p) & (top_p < 1) & (ranks > 0), -torch.inf)
+    choice = (scores + _gumbel(keys, ids + draw * vocabulary)).argmax(-1, keepdim=True)
+    drawn = ids.gather(1, choice) if plan.candidates else choice
+    return torch.where(temperature[:, 0] < _GREEDY_BELOW, best, drawn[:, 0])

@@ -1,0 +1,118 @@
+"""Chooses each step's rows, and gives out slots and cache blocks."""
+
+import bisect
+import hashlib
+import itertools
+from operator import attrgetter
+from typing import Generic
+
+from .blocks import BLOCK, Blocks, blocks_for
+from .sequence import Row, S
+
+_rank = attrgetter("rank")
+
+
+class Scheduler(Generic[S]):
+    def __init__(self, slots: int, blocks: int, prefill_chunk: int, prefix_cache: bool) -> None:
+        self.blocks = Blocks(blocks)
+        self.running: list[S] = []
+        self.waiting: list[S] = []
+        self.preemptions = 0
+        self._free_slots = list(reversed(range(slots)))
+        self._prefill_chunk, self._prefix_cache = prefill_chunk, prefix_cache
+        self._arrivals = itertools.count()
+
+    def add(self, sequence: S) -> None:
+        sequence.rank = (sequence.job.request.priority, next(self._arrivals))
+        bisect.insort(self.waiting, sequence, key=_rank)
+
+    def remove(self, sequence: S) -> None:
+        if sequence in self.running:
+            self._release(sequence)
+        elif sequence in self.waiting:
+            self.waiting.remove(sequence)
+
+    def schedule(self) -> list[Row[S]]:
+        """Every running sequence that can decode, and prefill up to the budget, in order of rank."""
+        for sequence in list(self.running):
+            if sequence.slot >= 0 and sequence.runnable:
+                self._grow(sequence)
+        budget = self._prefill_chunk
+        budget -= sum(max(0, each.prompt_length - each.computed) for each in self.running if each.runnable)
+        while budget > 0 and (first := next((each for each in self.waiting if each.runnable), None)):
+            if not self._admit(first):
+                break
+            budget -= first.prompt_length - first.computed
+
+        rows, budget = [], self._prefill_chunk
+        for sequence in self.running:
+            if sequence.runnable:
+                span = 1
+                if sequence.computed < sequence.prompt_length:
+                    span = min(sequence.prompt_length - sequence.computed, budget)
+                    budget -= span
+                if span:
+                    rows.append(Row(sequence, sequence.prompt_length, sequence.computed, span))
+        return rows
+
+    def advance(self, row: Row[S]) -> None:
+        sequence = row.sequence
+        sequence.computed = row.end
+        for index in range(row.computed // BLOCK, row.end // BLOCK):
+            if digest := self._digest(sequence, index):
+                self.blocks.remember(sequence.blocks[index], digest)
+
+    def _grow(self, sequence: S) -> None:
+        while len(sequence.blocks) < blocks_for(sequence.length):
+            if self.blocks.available:
+                sequence.blocks.append(self.blocks.take())
+                continue
+            victim = max(self.running, key=lambda each: (not each.runnable, each.rank))
+            self._preempt(victim)
+            if victim is sequence:
+                return
+
+    def _admit(self, sequence: S) -> bool:
+        """Only those that cannot run make way for it."""
+        stalled = [each for each in self.running if not each.runnable]
+        if not self._free_slots and not stalled:
+            return False
+        for index in range(sequence.reusable // BLOCK):
+            digest = self._digest(sequence, index)
+            if not digest or (block := self.blocks.share(digest)) is None:
+                break
+            sequence.blocks.append(block)
+        needed = blocks_for(sequence.length) - len(sequence.blocks)
+        if needed <= self.blocks.available + sum(len(each.blocks) for each in stalled):
+            while stalled and (not self._free_slots or needed > self.blocks.available):
+                self._preempt(stalled.pop())
+        if not self._free_slots or needed > self.blocks.available:
+            self.blocks.release(sequence.blocks)
+            return False
+        sequence.computed, sequence.prompt_length = len(sequence.blocks) * BLOCK, sequence.length
+        sequence.blocks += [self.blocks.take() for _ in range(needed)]
+        sequence.slot = self._free_slots.pop()
+        self.waiting.remove(sequence)
+        bisect.insort(self.running, sequence, key=_rank)
+        return True
+
+    def _preempt(self, sequence: S) -> None:
+        self.preemptions += 1
+        self._release(sequence)
+        sequence.preempted()
+        bisect.insort(self.waiting, sequence, key=_rank)
+
+    def _release(self, sequence: S) -> None:
+        self.running.remove(sequence)
+        self.blocks.release(sequence.blocks)
+        self._free_slots.append(sequence.slot)
+        sequence.slot, sequence.computed = -1, 0
+
+    def _digest(self, sequence: S, index: int) -> bytes | None:
+        digests = sequence.digests
+        while self._prefix_cache and len(digests) <= index:
+            own = sequence.fingerprint(len(digests) * BLOCK, (len(digests) + 1) * BLOCK)
+            if own is None:
+                break
+            digests.append(hashlib.sha256((digests[-1] if digests else bytes(32)) + own).digest())
+        return digests[index] if index < len(digests) else None

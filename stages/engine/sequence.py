@@ -1,0 +1,72 @@
+"""A request in the engine, and its share of one step."""
+
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+from ..contract import Job
+from ..payloads import Array
+
+
+@dataclass(eq=False, kw_only=True)
+class Sequence:
+    """A model subclasses this with what it needs to embed each position."""
+
+    job: Job
+    input_length: int  # positions before the first sampled token
+    tokens: list[int] = field(default_factory=list)
+    positions: Array | None = None  # [input_length, 3], where they are not 0, 1, 2, ...
+    finished: bool = False  # it samples no more, and runs only for its hidden states
+
+    # The scheduler's:
+    rank: tuple[int, int] = (0, 0)  # priority, then arrival
+    slot: int = -1
+    blocks: list[int] = field(default_factory=list)
+    digests: list[bytes] = field(default_factory=list)  # of its full blocks, each covering all before it
+    computed: int = 0
+    prompt_length: int = 0  # all that was known when it was admitted: after a preemption or a restart, its tokens too
+
+    @property
+    def length(self) -> int:
+        """The positions whose input is known. The last token of a finished sequence is never fed back."""
+        return self.input_length + len(self.tokens) - self.finished
+
+    @property
+    def starved(self) -> bool:
+        """Its next position needs input from another stage."""
+        return False
+
+    @property
+    def runnable(self) -> bool:
+        return not (self.job.paused or self.job.done or self.starved)
+
+    @property
+    def reusable(self) -> int:
+        """How many of its first positions may come from the prefix cache."""
+        return self.length - 1
+
+    def fingerprint(self, start: int, end: int) -> bytes | None:
+        """Equal for sequences whose inputs at these positions are equal. None keeps it out of the prefix cache."""
+        return None
+
+    def preempted(self) -> None:
+        """It has lost its slot, and whatever was kept there."""
+
+
+S = TypeVar("S", bound=Sequence)
+
+
+@dataclass(frozen=True)
+class Row(Generic[S]):
+    sequence: S
+    prompt_length: int
+    computed: int
+    span: int
+
+    @property
+    def is_prefill(self) -> bool:
+        # Not `span > 1`: the last chunk of a prompt can be a single token.
+        return self.computed < self.prompt_length
+
+    @property
+    def end(self) -> int:
+        return self.computed + self.span

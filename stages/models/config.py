@@ -1,0 +1,46 @@
+"""The shape of a decoder, in the spellings of both transformers 4 and 5."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+
+class DecoderConfig(Struct, kw_only=True):
+    hidden_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    intermediate_size: int
+    vocab_size: int = 0
+    num_key_value_heads: int = 0
+    head_dim: int = 0
+    hidden_act: Literal["silu"] = "silu"
+    rms_norm_eps: float = 1e-6
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    tie_word_embeddings: bool = False
+    use_sliding_window: Literal[False] = False
+    max_position_embeddings: int = 32768
+
+    rope_theta: float = 10000
+    rope_scaling: dict[str, Any] = {}
+    rope_parameters: dict[str, Any] = {}
+
+    num_experts: int = 0
+    num_local_experts: int = 0
+    num_experts_per_tok: int = 0
+    moe_intermediate_size: int = 0
+    shared_expert_intermediate_size: int = 0
+    norm_topk_prob: bool = False
+    decoder_sparse_step: int = 1
+    mlp_only_layers: list[int] = []
+
+    def __post_init__(self) -> None:
+        self.num_key_value_heads = self.num_key_value_heads or self.num_attention_heads
+        self.head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
+        self.num_experts = self.num_experts or self.num_local_experts
+        self.rope_parameters = {"rope_theta": self.rope_theta, **self.rope_scaling, **self.rope_parameters}
+
+    def has_experts(self, layer: int) -> bool:
+        return (
+            self.num_experts > 0 and layer not in self.mlp_only_layers and (layer + 1) % self.decoder_sparse_step == 0
+        )

@@ -1,0 +1,36 @@
+"""Options and params that several built-in stages share. This imports no torch, so the driver can check them."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from .contract import Settings
+
+Count = Annotated[int, Meta(ge=1, le=2**31)]
+Temperature = Annotated[float, Meta(ge=0, le=100)]
+TopK = Annotated[int, Meta(ge=0)]
+TopP = Annotated[float, Meta(gt=0, le=1)]
+
+
+class ModelOptions(Settings, frozen=True):
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"  # auto: float32 on the CPU, bfloat16 on a GPU
+    weights: Literal["checkpoint", "random"] = "checkpoint"
+    max_batch: Annotated[int, Meta(ge=1, le=4096)] = 16
+    pad_batches: bool = True
+
+
+class EngineOptions(ModelOptions, frozen=True):
+    prefill_chunk: Count | None = 256
+    context: Count | None = None
+    memory_gib: Annotated[float, Meta(gt=0, le=1e6)] | None = None
+    cache_tokens: Count | None = None
+    prefix_cache: bool = True
+
+
+class SamplingParams(Settings, frozen=True):
+    """None takes the model's own default."""
+
+    temperature: Temperature | None = None
+    top_k: TopK | None = None
+    top_p: TopP | None = None
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None

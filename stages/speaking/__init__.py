@@ -1,0 +1,1 @@
+"""The talker and the codec of Qwen3-Omni and Qwen3-TTS. Internal."""

@@ -1,0 +1,1 @@
+"""The thinker: reading a prompt, running a language model, and writing the reply. Internal."""

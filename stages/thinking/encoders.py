@@ -1,0 +1,160 @@
+"""Qwen3-Omni's audio and image encoders, from transformers, and the place of their output in a prompt."""
+
+import hashlib
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..chat import Media
+from ..errors import RequestError
+from ..models.checkpoint import Weights
+from ..payloads import Array, Prompt
+from .language import Insert
+from .prompts import Draft
+
+_CACHE_BYTES = 256 << 20
+_SHORTEST_SOUND = 400  # samples: one window of the spectrogram
+
+
+@dataclass(frozen=True)
+class _Item:
+    """A sound or a picture, as its encoder takes it."""
+
+    kind: str
+    values: Tensor
+    length: int  # its positions in the prompt
+    digest: bytes
+    grid: tuple[int, int] | None = None  # a picture's rows and columns of positions
+
+
+class Encoders:
+    def __init__(self, weights: Weights) -> None:
+        from transformers import Qwen2VLImageProcessorPil, WhisperFeatureExtractor, logging
+        from transformers.models.qwen3_omni_moe import configuration_qwen3_omni_moe as configs
+        from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe as modeling
+
+        logging.set_verbosity_error()  # type: ignore[no-untyped-call]
+        config, self._weights = weights.checkpoint.config["thinker_config"], weights
+        self._placeholders = {config["audio_token_id"]: "audio", config["image_token_id"]: "image"}
+        audio_config = configs.Qwen3OmniMoeAudioEncoderConfig(**config["audio_config"])
+        vision_config = configs.Qwen3OmniMoeVisionEncoderConfig(**config["vision_config"])
+        self._audio = _load(modeling.Qwen3OmniMoeAudioEncoder, audio_config, weights / "thinker" / "audio_tower")
+        self._vision = _load(modeling.Qwen3OmniMoeVisionEncoder, vision_config, weights / "thinker" / "visual")
+        self._window, self._merge = 2 * audio_config.n_window, vision_config.spatial_merge_size
+        settings = {"feature_size": audio_config.num_mel_bins, "patch_size": vision_config.patch_size}
+        settings |= weights.checkpoint.json("preprocessor_config.json", required=not weights.random)
+        self._spectrogram: Any = WhisperFeatureExtractor.from_dict(dict(settings))
+        self._patches: Any = Qwen2VLImageProcessorPil.from_dict(dict(settings))
+        self._cache: OrderedDict[bytes, Insert] = OrderedDict()
+        self.encoded = 0  # items so far
+
+    def expand(self, draft: Draft, check_length: Callable[[int], object]) -> tuple[Prompt, list[Insert]]:
+        """Give each placeholder its item's length and embeddings. `check_length` may refuse before any is encoded."""
+        marks = [index for index, id in enumerate(draft.ids) if id in self._placeholders]
+        if [self._placeholders[draft.ids[index]] for index in marks] != [item.kind for item in draft.media]:
+            raise RequestError("the text in `messages` holds the model's own placeholder for a sound or a picture")
+        sounds = self._sounds([item for item in draft.media if item.kind == "audio"])
+        unused = iter(sounds)
+        items = [next(unused) if item.kind == "audio" else self._picture(item) for item in draft.media]
+        check_length(len(draft.ids) + sum(item.length - 1 for item in items))
+
+        by_mark, ids, inserts, positions, following = dict(zip(marks, items, strict=True)), [], [], [], 0
+        for index, id in enumerate(draft.ids):
+            offsets = np.zeros((1, 3), np.int64)
+            if item := by_mark.get(index):
+                inserts.append(replace(self._encode(item, sounds), start=len(ids)))
+                offsets = _offsets(item)
+            ids += [id] * len(offsets)
+            positions.append(following + offsets)
+            following += int(offsets.max()) + 1
+        return Prompt(ids, np.concatenate(positions) if any(item.grid for item in items) else None), inserts
+
+    def _sounds(self, media: list[Media]) -> list[_Item]:
+        """One request's sounds are padded together, as the makers' code does. That changes their last frames."""
+        from ..media import decode_audio
+
+        if not media:
+            return []
+        rate = self._spectrogram.sampling_rate
+        clips = [decode_audio(item, rate) for item in media]
+        for item, clip in zip(media, clips, strict=True):
+            if len(clip) < _SHORTEST_SOUND:
+                raise RequestError(f"`{item.field}` is shorter than {1000 * _SHORTEST_SOUND // rate} ms")
+        batch = self._spectrogram(
+            clips, sampling_rate=rate, padding=True, truncation=False, return_attention_mask=True, return_tensors="pt"
+        )
+        counts = batch["attention_mask"].sum(1).tolist()
+        items = []
+        for features, frames in zip(batch["input_features"], counts, strict=True):
+            values, (windows, rest) = features[:, :frames].contiguous(), divmod(frames, self._window)
+            length = windows * -(-self._window // 8) + -(-rest // 8)
+            items.append(_Item("audio", values, length, _digest(values, min(max(counts), self._window))))
+        return items
+
+    def _picture(self, media: Media) -> _Item:
+        from ..media import decode_image
+
+        image = decode_image(media)
+        try:
+            batch = self._patches([image], return_tensors="pt")
+        except ValueError as error:
+            raise RequestError(f"`{media.field}` cannot be used: {error}") from None
+        _, rows, columns = (size // self._merge for size in batch["image_grid_thw"][0].tolist())
+        values = batch["pixel_values"].contiguous()
+        return _Item("image", values, rows * columns, _digest(values, rows), (rows, columns))
+
+    def _encode(self, item: _Item, sounds: list[_Item]) -> Insert:
+        if item.digest not in self._cache:
+            self.encoded += 1
+            self._cache[item.digest] = self._encode_picture(item) if item.grid else self._encode_sound(item, sounds)
+        self._cache.move_to_end(item.digest)
+        insert = self._cache[item.digest]
+        while sum(map(_bytes, self._cache.values())) > _CACHE_BYTES:
+            self._cache.popitem(last=False)
+        return insert
+
+    def _encode_sound(self, item: _Item, sounds: list[_Item]) -> Insert:
+        clips = [item.values]
+        longest = max((sound.values for sound in sounds), key=lambda values: values.shape[1])
+        if item.values.shape[1] < min(longest.shape[1], self._window):  # it is padded to its neighbour's window
+            clips.append(longest[:, : self._window])
+        lengths = torch.tensor([clip.shape[1] for clip in clips], device=self._weights.device)
+        output = self._audio(self._weights.place(torch.cat(clips, 1)), feature_lens=lengths)
+        return Insert(0, output.last_hidden_state[: item.length], item.digest)
+
+    def _encode_picture(self, item: _Item) -> Insert:
+        assert item.grid
+        grid = torch.tensor([[1, *(size * self._merge for size in item.grid)]], device=self._weights.device)
+        output = self._vision(self._weights.place(item.values), grid_thw=grid)
+        deep = output.deepstack_features
+        return Insert(0, output.pooler_output, item.digest, torch.stack(deep) if deep else None)
+
+
+def _load(kind: Any, config: Any, weights: Weights) -> Any:
+    from transformers.initialization import no_init_weights
+
+    # The parameters are allocated but never touched. The buffers, which no checkpoint holds, are computed.
+    with no_init_weights(), torch.device("meta" if weights.device.type == "meta" else "cpu"):  # type: ignore[no-untyped-call]
+        module = kind(config)
+    state = {name: weights.get(name, *value.shape) for name, value in module.state_dict().items()}
+    module.load_state_dict(state, assign=True)
+    return module.to(weights.device).eval().requires_grad_(False)
+
+
+def _offsets(item: _Item) -> Array:
+    if item.grid is None:
+        return np.arange(item.length)[:, None].repeat(3, 1)
+    return np.indices((1, *item.grid)).reshape(3, -1).T
+
+
+def _digest(values: Tensor, shape: int) -> bytes:
+    return hashlib.sha256(f"{shape}/".encode() + values.numpy().tobytes()).digest()
+
+
+def _bytes(insert: Insert) -> int:
+    return insert.embeds.nbytes + (0 if insert.additions is None else insert.additions.nbytes)
