@@ -1,0 +1,45 @@
+"""Serve models that listen, think and speak, as a graph of streaming Ray actors.
+
+The names in `__all__`, here and in `omni_orchestrate.stages`, are public. Every submodule is internal.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .errors import GraphError, PipelineError, StageError
+    from .pipeline import Pipeline
+    from .results import Event, Replica, Result
+    from .stages import Request, RequestError
+    from .streams import AsyncStream, Stream
+
+__all__ = [
+    "AsyncStream",
+    "Event",
+    "GraphError",
+    "Pipeline",
+    "PipelineError",
+    "Replica",
+    "Request",
+    "RequestError",
+    "Result",
+    "StageError",
+    "Stream",
+]
+
+_MODULES = {
+    ".errors": ("GraphError", "PipelineError", "StageError"),
+    ".pipeline": ("Pipeline",),
+    ".results": ("Event", "Replica", "Result"),
+    ".stages": ("Request", "RequestError"),
+    ".streams": ("AsyncStream", "Stream"),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        # On first use, so that `omni-orchestrate --help` does not wait for NumPy and ZMQ.
+        for module, names in _MODULES.items():
+            if name in names:
+                return vars(import_module(module, __name__))[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

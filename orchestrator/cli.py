@@ -1,0 +1,116 @@
+"""The command line. It imports a command's code only to run it, so that --help answers at once."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from .errors import GraphError, PipelineError, UsageError
+
+if TYPE_CHECKING:
+    from .graph import Graph
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exit status: 0 all done, 1 some request or stage failed, 2 bad usage or graph, 128 + N after signal N."""
+    arguments = _parser().parse_args(argv)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _interrupt)
+    try:
+        status: int = arguments.command(arguments)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python complains again as it exits
+        return 128 + signal.SIGPIPE
+    except (UsageError, PipelineError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, UsageError | GraphError) else 1
+    return status
+
+
+def _interrupt(number: int, _: object) -> None:
+    # A second signal ends this process at once. What it started is still cleaned up, by the keeper.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    raise SystemExit(128 + number)
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a whole number above 0")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("omni-orchestrate", description="Serve models that listen, think and speak.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    graph = argparse.ArgumentParser(add_help=False)
+    graph.add_argument("graph", metavar="GRAPH", help="a YAML file, or the name of a shipped graph")
+    graph.add_argument("--set", action="append", default=[], metavar="PATH=VALUE", help="override a key of the graph")
+
+    init = commands.add_parser("init", help="print a shipped graph; without NAME, list them")
+    init.add_argument("name", nargs="?", metavar="NAME")
+    init.set_defaults(command=_init)
+
+    check = commands.add_parser("check", parents=[graph], help="validate a graph and show its placement")
+    check.add_argument("--gpus", type=int, metavar="N", help="plan for a machine with N GPUs, not for this one")
+    check.set_defaults(command=_check)
+
+    run = commands.add_parser("run", parents=[graph], help="answer requests into a folder")
+    run.description = "Without --text, --audio, --image or --input, it reads prompts from standard input, one a line."
+    run.add_argument("--text", help="one prompt")
+    run.add_argument("--audio", action="append", default=[], metavar="FILE", help="a sound for that prompt")
+    run.add_argument("--image", action="append", default=[], metavar="FILE", help="a picture for that prompt")
+    run.add_argument("--input", metavar="FILE", help="requests as JSON Lines, plain text, or CSV or TSV with a header")
+    run.add_argument("--format", choices=["jsonl", "text", "table"], help="the input's, where its name misleads")
+    run.add_argument("--out", default="out", metavar="DIR", help="for ID.wav and results.jsonl (default: out)")
+    run.add_argument("--resume", action="store_true", help="skip the requests that DIR has finished")
+    run.add_argument("--concurrency", type=_positive, default=32, metavar="N", help="requests at once (default: 32)")
+    for name in ("voice", "language", "instructions", "seed"):
+        run.add_argument(f"--{name}", type=int if name == "seed" else str, help="for requests that give none")
+    run.set_defaults(command=_run)
+    return parser
+
+
+def _load(arguments: argparse.Namespace) -> "Graph":
+    from .document import parse_override
+    from .graph import Graph
+
+    sys.path.append("")  # for `uses: package.module:Name`, as when Python is started here
+    return Graph.load(arguments.graph, dict(map(parse_override, arguments.set)))
+
+
+def _init(arguments: argparse.Namespace) -> int:
+    from .document import shipped_graphs
+    from .stages.errors import suggest
+
+    graphs = shipped_graphs()
+    if arguments.name is None:
+        for name, text in graphs.items():
+            print(f"{name:18}{text.splitlines()[0].removeprefix('# ')}")
+    elif arguments.name in graphs:
+        print(graphs[arguments.name], end="")
+    else:
+        raise UsageError(f"there is no shipped graph '{arguments.name}'. {suggest(arguments.name, graphs)}")
+    return 0
+
+
+def _check(arguments: argparse.Namespace) -> int:
+    from .keeper import ray_address
+    from .placement import Capacity, describe, local_capacity, place
+
+    graph, machine = _load(arguments), local_capacity()
+    if arguments.gpus is not None:
+        machine = Capacity(float("inf"), max(0, arguments.gpus))
+    elif ray_address():
+        machine = Capacity(float("inf"), 2**20)
+        print("RAY_ADDRESS is set, so this assumes as many GPUs as the graph asks for.", file=sys.stderr)
+    print(describe(graph, place(graph, [machine])))
+    return 0
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    from .job import Job
+
+    return 1 if Job(arguments).run(_load(arguments)) else 0

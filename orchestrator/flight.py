@@ -1,0 +1,168 @@
+"""One request in the driver: its journal, its current attempt, and what its caller has been given so far."""
+
+import time
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Protocol
+
+import msgspec
+from msgspec.structs import asdict
+
+from .errors import StageError
+from .fleet import Member
+from .graph import REQUEST, Edge, Graph
+from .orders import Order
+from .results import Result
+from .stages import Tokens
+from .stages.payloads import drop, join, size
+from .transport import messages as m
+from .transport.channel import Receiver, Sender
+from .transport.wire import typed
+from .worker import DRIVER
+
+Send = Callable[[str, m.Message], object]
+
+
+class Reader(Protocol):
+    """The caller's end. The driver's thread calls it."""
+
+    def push(self, output: str, piece: Any, took: Callable[[], None]) -> None:
+        """`took` must be called, in the driver's thread, once the caller has the piece."""
+
+    def finish(self, result: Result, error: Exception | None) -> None: ...
+
+
+@dataclass
+class _Attempt:
+    key: int
+    members: dict[str, Member]
+    running: set[str]
+    senders: list[Sender]
+    receivers: dict[int, Receiver]
+    offsets: Counter[int] = field(default_factory=Counter)  # by edge
+    # By stage, in the order sent: what must wait for some journal to catch up.
+    held: defaultdict[str, deque[m.Data | m.Record | m.Done]] = field(default_factory=lambda: defaultdict(deque))
+    cut_short: bool = False
+
+
+class Flight:
+    attempt: _Attempt
+
+    def __init__(self, graph: Graph, order: Order, reader: Reader, send: Send) -> None:
+        self.order, self.reader = order, reader
+        self._graph, self._send = graph, send
+        self.attempts = 0
+        self._journals: dict[str, list[Any]] = {stage: [] for stage in order.parts}
+        self._text = [order.request.text] if isinstance(order.request.text, str) else []
+        self._text_is_whole = order.feed is None
+        self._delivered: Counter[str] = Counter()  # by output, over all attempts
+        self._began = time.perf_counter()
+        self._timings: dict[str, float] = {}
+
+    @property
+    def complete(self) -> bool:
+        return not self.attempt.running
+
+    def start(self, key: int, members: dict[str, Member]) -> None:
+        """Begin the next attempt, from the journal."""
+        names = {stage: member.name for stage, member in members.items()} | {REQUEST: DRIVER}
+
+        def sources(stage: str) -> list[m.Link]:
+            return [m.Link(e.id, e.target_port, names[e.source]) for e in self.order.edges if e.target == stage]
+
+        def targets(stage: str) -> list[m.Link]:
+            return [m.Link(e.id, e.source_port, names[e.target], ask(e)) for e in self.order.edges if e.source == stage]
+
+        def ask(edge: Edge) -> Any:
+            return members[edge.target].asks.get(edge.target_port) if edge.target in members else None
+
+        self.attempts += 1
+        senders = [Sender(key, link) for link in targets(REQUEST)]
+        receivers = {link.edge: Receiver(key, link) for link in sources(REQUEST)}
+        self.attempt = _Attempt(key, members, set(members), senders, receivers)
+        whole = asdict(self.order.request)
+        brief = whole | {"messages": None, "prompt_embeds": None}
+        for stage, part in self.order.parts.items():
+            request = whole if self._graph.nodes[stage].kind.reads_prompt else brief
+            start = m.Start(key, request, part.params, part.seed, self._journals[stage], sources(stage), targets(stage))
+            self._send(names[stage], start)
+            members[stage].active.add(key)
+        self._send_text("".join(self._text), self._text_is_whole)
+
+    def abort(self) -> None:
+        """Stop the current attempt in every stage."""
+        for member in self.attempt.members.values():
+            if self.attempt.key in member.active:
+                self._send(member.name, m.Abort(self.attempt.key))
+
+    def feed(self, text: str, *, last: bool) -> None:
+        self._text.append(text)
+        self._text_is_whole = last
+        self._send_text(text, last)
+
+    def _send_text(self, text: str, last: bool) -> None:
+        # The journal holds all of the text anyway, so it is bounded by its size limit and not by credits.
+        for sender in self.attempt.senders:
+            if text:
+                self._send(sender.link.peer, sender.data(text, {}))
+            if last:
+                self._send(sender.link.peer, sender.end({}))
+
+    def on_data(self, message: m.Data | m.End) -> None:
+        receiver = self.attempt.receivers[message.edge]
+        receiver.accept(message)
+        if receiver.queue and isinstance(data := receiver.queue.popleft(), m.Data):
+            self.hold(self._graph.edges[message.edge].source, data)
+
+    def hold(self, stage: str, message: m.Data | m.Record | m.Done) -> None:
+        """Take a stage's next message, and act on all whose causes are now in the journal."""
+        self.attempt.held[stage].append(message)
+        for name in self.order.parts:  # sources first, so one pass is enough
+            held = self.attempt.held[name]
+            while held and (isinstance(held[0], m.Done) or self._in_journal(held[0].behind)):
+                match held.popleft():
+                    case m.Record(entry=entry):
+                        self._journals[name].append(entry)
+                    case m.Done(reason=reason):
+                        self.attempt.running.discard(name)
+                        self.attempt.cut_short |= reason == "length"
+                    case data:
+                        self._release(data)
+
+    def _in_journal(self, behind: dict[str, int]) -> bool:
+        return all(len(self._journals[stage]) >= length for stage, length in behind.items())
+
+    def _release(self, data: m.Data) -> None:
+        edge, took = self._graph.edges[data.edge], partial(self._took, self.attempt.receivers[data.edge])
+        try:
+            piece = typed(data.payload, edge.payload)
+        except msgspec.ValidationError as error:
+            raise StageError(edge.source, f"sent the wrong type on its port '{edge.source_port}': {error}") from None
+        output, length = edge.target_port, size(piece)
+        repeated = self._delivered[output] - self.attempt.offsets[edge.id]
+        self.attempt.offsets[edge.id] += length
+        if repeated > 0 and repeated >= length:
+            took()
+            return
+        self._delivered[output] += length - repeated
+        if length:
+            self._timings.setdefault(f"first_{output}", time.perf_counter() - self._began)
+        self.reader.push(output, drop(piece, repeated) if repeated else piece, took)
+
+    def _took(self, receiver: Receiver) -> None:
+        if credit := receiver.took():
+            self._send(receiver.link.peer, credit)
+
+    def result(self) -> Result:
+        """All but the outputs, which the reader has."""
+        result = Result(id=self.order.id, seed=self.order.seed)
+        result.timings = self._timings | {"total": time.perf_counter() - self._began}
+        if self.attempts and self.attempt.cut_short:
+            result.finish_reason = "length"
+        thinkers = [stage for stage in self.order.parts if self._graph.nodes[stage].kind.journal_entry is Tokens]
+        if thinkers and (journal := self._journals[thinkers[-1]]):
+            tokens = join(typed(journal, list[Tokens]))
+            result.token_ids, result.logprobs = tokens.ids, tokens.logprobs or None
+        return result

@@ -1,0 +1,195 @@
+"""The Python API."""
+
+import asyncio
+import atexit
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, Self
+
+from .driver import Driver
+from .feeding import Feeder
+from .flight import Flight, Reader
+from .graph import REQUEST, Graph
+from .keeper import ray_address, ray_is_running
+from .orders import Order, RequestLike, fields_of, make_order
+from .placement import local_capacity, place
+from .results import Replica, Result
+from .stages import Request, RequestError
+from .streams import AsyncStream, Collector, Mailbox, Stream
+
+Outcome = Future[tuple[Result, Exception | None]]
+Progress = bool | Callable[[str], None]
+
+CONCURRENCY = 64
+
+
+class Pipeline:
+    """A running graph. Build it with `from_yaml`. Every method is safe from any thread."""
+
+    def __init__(self, graph: Graph, progress: Progress = True, *, local_files: bool = True) -> None:
+        if not ray_is_running() and not ray_address():
+            place(graph, [local_capacity()])  # what cannot fit is refused before Ray starts
+        self._graph, self._local_files = graph, local_files
+        self._driver = Driver(graph, progress if callable(progress) else _to_stderr if progress else lambda _: None)
+        atexit.register(self.close)
+        try:
+            self._driver.started.result()
+        except BaseException:
+            self.close()
+            raise
+
+    @classmethod
+    def from_yaml(
+        cls, graph: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None, *, progress: Progress = True
+    ) -> Self:
+        """Start a graph file, or a shipped graph by name, and return when every stage has loaded.
+
+        `overrides` maps dotted paths to values, as `--set` does. `progress` may be a function that takes each line.
+        """
+        return cls(Graph.load(os.fspath(graph), overrides), progress)
+
+    @classmethod
+    async def afrom_yaml(
+        cls, graph: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None, *, progress: Progress = True
+    ) -> Self:
+        starting = asyncio.create_task(asyncio.to_thread(cls.from_yaml, graph, overrides, progress=progress))
+
+        def discard(task: asyncio.Task[Self]) -> None:
+            if not task.cancelled() and not task.exception():
+                threading.Thread(target=task.result().close).start()
+
+        try:
+            return await asyncio.shield(starting)
+        except asyncio.CancelledError:
+            starting.add_done_callback(discard)
+            raise
+
+    def generate(self, request: RequestLike) -> Result:
+        """The whole answer. Raises `RequestError` or `PipelineError` on failure."""
+        outcome = self._collect(request)
+        try:
+            return _or_raise(*outcome.result())
+        finally:
+            outcome.cancel()
+
+    async def agenerate(self, request: RequestLike) -> Result:
+        return _or_raise(*await asyncio.wrap_future(self._collect(request, on_this_loop=True)))
+
+    def generate_many(self, requests: Iterable[RequestLike], *, concurrency: int = CONCURRENCY) -> list[Result]:
+        """Run them concurrently, and return their results in order. A failure is in that request's result."""
+        room = threading.Semaphore(_check_many(requests, concurrency))
+        outcomes: list[Outcome] = []
+        try:
+            for request in requests:
+                room.acquire()
+                outcomes.append(self._collect(request))
+                outcomes[-1].add_done_callback(lambda _: room.release())
+            return [outcome.result()[0] for outcome in outcomes]
+        finally:
+            for outcome in outcomes:
+                outcome.cancel()
+
+    async def agenerate_many(self, requests: Iterable[RequestLike], *, concurrency: int = CONCURRENCY) -> list[Result]:
+        room = asyncio.Semaphore(_check_many(requests, concurrency))
+
+        async def one(request: RequestLike) -> Result:
+            async with room:
+                return (await asyncio.wrap_future(self._collect(request, on_this_loop=True)))[0]
+
+        return await asyncio.gather(*map(one, requests))
+
+    def stream(self, request: RequestLike) -> Stream:
+        """Start the request, and return its events. Closing the stream aborts it."""
+        return Stream(*self._open(request, on_this_loop=False))
+
+    def astream(self, request: RequestLike) -> AsyncStream:
+        return AsyncStream(*self._open(request, on_this_loop=True))
+
+    def status(self) -> list[Replica]:
+        return self._status().result()
+
+    async def astatus(self) -> list[Replica]:
+        return await asyncio.shield(asyncio.wrap_future(self._status()))
+
+    def close(self) -> None:
+        """Fail what is still running, and return when every process that the pipeline started has gone."""
+        self._driver.close()
+        atexit.unregister(self.close)
+
+    async def aclose(self) -> None:
+        await asyncio.to_thread(self.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    def _submit(self, order: Order, reader: Reader, on_this_loop: bool) -> Flight:
+        flight = self._driver.submit(order, reader)
+        if order.feed is not None:
+            Feeder(self._driver, flight).start(order.feed, on_this_loop=on_this_loop)
+        return flight
+
+    def _abort(self, flight: Flight) -> None:
+        self._driver.call(partial(self._driver.abort, flight))
+
+    def _collect(self, request: RequestLike, *, on_this_loop: bool = False) -> Outcome:
+        """Cancelling the future aborts the request."""
+        try:
+            order = make_order(self._graph, request, local_files=self._local_files)
+        except RequestError as error:
+            refused: Outcome = Future()
+            id = fields_of(request).get("id")
+            refused.set_result(
+                (Result(id="" if id is None else str(id), finish_reason="error", error=str(error)), error)
+            )
+            return refused
+        collector = Collector([edge for edge in order.edges if edge.target == REQUEST])
+        flight = weakref.ref(self._submit(order, collector, on_this_loop))  # no cycle, so audio is freed promptly
+
+        def abort_if_cancelled(outcome: Outcome) -> None:
+            if outcome.cancelled() and (running := flight()):
+                self._abort(running)
+
+        collector.future.add_done_callback(abort_if_cancelled)
+        return collector.future
+
+    def _open(self, request: RequestLike, *, on_this_loop: bool) -> tuple[str, int, Mailbox, Callable[[], None]]:
+        order, mailbox = make_order(self._graph, request, local_files=self._local_files), Mailbox(self._driver.call)
+        return order.id, order.seed, mailbox, partial(self._abort, self._submit(order, mailbox, on_this_loop))
+
+    def _status(self) -> Future[list[Replica]]:
+        status: Future[list[Replica]] = Future()
+        if not self._driver.call(lambda: status.set_result(self._driver.fleet.status())):
+            raise self._driver.why_stopped()
+        return status
+
+
+def _or_raise(result: Result, error: Exception | None) -> Result:
+    if error:
+        raise error
+    return result
+
+
+def _check_many(requests: object, concurrency: int) -> int:
+    if isinstance(requests, str | Mapping | Request):
+        raise TypeError("generate_many takes a list of requests. For one, use generate.")
+    if concurrency < 1:
+        raise ValueError("concurrency must be at least 1")
+    return concurrency
+
+
+def _to_stderr(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)

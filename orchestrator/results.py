@@ -1,0 +1,87 @@
+"""What a caller gets back."""
+
+import os
+import secrets
+import wave
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, BinaryIO, Literal
+
+import numpy as np
+
+from .stages.payloads import Array, Audio, Frames
+
+
+@dataclass(frozen=True)
+class Event:
+    """The next piece of one of the graph's outputs. Audio and codes are plain arrays."""
+
+    output: str
+    data: Any
+    sample_rate: int | None = None
+
+    @classmethod
+    def of(cls, output: str, piece: Any) -> "Event":
+        if isinstance(piece, Audio):
+            return cls(output, piece.samples.astype(np.float32, copy=False), piece.sample_rate)
+        return cls(output, piece.codes if isinstance(piece, Frames) else piece)
+
+
+@dataclass(kw_only=True, eq=False)
+class Result:
+    """A whole answer. A field is None if the graph has no such output, or the request did not ask for it."""
+
+    id: str
+    finish_reason: Literal["stop", "length", "abort", "error"] = "stop"
+    error: str | None = None
+    seed: int | None = None
+    text: str | None = None
+    token_ids: list[int] | None = None  # with the end token, if one was sampled
+    logprobs: list[dict[int, float]] | None = None
+    codes: Array | None = None  # [frames, codebooks]
+    audio: Array | None = None  # float32, mono
+    sample_rate: int | None = None
+    embedding: Array | None = None
+    scores: dict[str, float] | None = None
+    outputs: dict[str, Any] = field(default_factory=dict, repr=False)  # every output, by its name in the graph
+    timings: dict[str, float] = field(default_factory=dict)  # seconds: `total`, and `first_NAME` for each output
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write the audio as a 16-bit WAV file, which appears whole or not at all."""
+        if self.audio is None or self.sample_rate is None:
+            raise ValueError(f"result '{self.id}' has no audio to save" + (f": {self.error}" if self.error else ""))
+        with whole_file(Path(path)) as content, wave.open(content, "wb") as file:
+            file.setnchannels(1)
+            file.setsampwidth(2)
+            file.setframerate(self.sample_rate)
+            file.writeframes(np.round(np.clip(self.audio, -1, 1) * 32767).astype("<i2").tobytes())
+        return Path(path)
+
+
+@dataclass(frozen=True)
+class Replica:
+    """One process of one stage."""
+
+    stage: str
+    index: int
+    state: str  # "ready" or "dead"
+    pid: int | None
+    node: str | None  # Ray's node id
+    active_requests: int
+
+
+@contextmanager
+def whole_file(path: Path) -> Iterator[BinaryIO]:
+    """A file to write, which takes the place of `path` only when it is complete."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{secrets.token_hex(6)}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

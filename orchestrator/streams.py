@@ -1,0 +1,174 @@
+"""The caller's end of a request: a whole result, or a stream of events for threads or for asyncio."""
+
+import asyncio
+import contextlib
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError
+from typing import Any, Self
+
+import numpy as np
+
+from .graph import Edge
+from .results import Event, Result
+from .stages import Audio, Embedding, Frames, Scores
+from .stages.payloads import join, size
+
+
+class Collector:
+    """Reads every piece at once, and joins them at the end."""
+
+    def __init__(self, outputs: list[Edge]) -> None:
+        self.future: Future[tuple[Result, Exception | None]] = Future()
+        self._outputs = outputs
+        self._pieces: dict[str, list[Any]] = {edge.target_port: [] for edge in outputs}
+
+    def push(self, output: str, piece: Any, took: Callable[[], None]) -> None:
+        self._pieces[output].append(piece)
+        took()
+
+    def finish(self, result: Result, error: Exception | None) -> None:
+        try:
+            self._fill(result)
+        except (ValueError, TypeError, RuntimeError) as cause:
+            error = error or ValueError(f"an output's pieces do not fit together: {cause}")
+            result.finish_reason, result.error = "error", str(error)
+        with contextlib.suppress(InvalidStateError):  # the caller has cancelled
+            self.future.set_result((result, error))
+
+    def _fill(self, result: Result) -> None:
+        # `text`, `audio` and `codes` take the output of that name, or else the first of their type.
+        for edge in sorted(self._outputs, key=lambda edge: edge.target_port in ("text", "audio", "codes")):
+            name, pieces = edge.target_port, self._pieces[edge.target_port]
+            whole = join(pieces) if pieces else {str: "", Frames: Frames(np.zeros((0, 0), np.int64))}.get(edge.payload)
+            event = Event.of(name, whole)
+            result.outputs[name] = event.data
+            if isinstance(whole, str):
+                result.text = whole
+            elif isinstance(whole, Audio):
+                result.audio, result.sample_rate = event.data, event.sample_rate
+            elif isinstance(whole, Frames):
+                result.codes = event.data
+            elif isinstance(whole, Embedding):
+                result.embedding = whole.vector
+            elif isinstance(whole, Scores):
+                result.scores = whole.scores
+
+
+class Mailbox:
+    """Holds pieces until the caller takes them. Credits keep it short."""
+
+    def __init__(self, call: Callable[[Callable[[], None]], object]) -> None:
+        self._call = call
+        self._events: deque[tuple[Event, Callable[[], None]]] = deque()
+        self._lock = threading.RLock()
+        self._waiters: list[Future[None]] = []
+        self.result: Result | None = None
+        self._error: Exception | None = None
+        self._closed = False
+
+    def push(self, output: str, piece: Any, took: Callable[[], None]) -> None:
+        if self._closed or not size(piece):
+            took()
+            return
+        with self._lock:
+            self._events.append((Event.of(output, piece), took))
+            self._wake()
+
+    def finish(self, result: Result, error: Exception | None) -> None:
+        with self._lock:
+            self.result, self._error = result, error
+            self._wake()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            self._events.clear()
+            self._wake()
+
+    def take(self) -> Event | Future[None] | None:
+        """The next event, something to wait for, or None at the end. Raises the request's error, once."""
+        with self._lock:
+            if self._closed:
+                return None
+            if self._events:
+                event, took = self._events.popleft()
+                self._call(took)
+                return event
+            if self.result is None:
+                self._waiters.append(waiter := Future())
+                return waiter
+            error, self._error = self._error, None
+        if error:
+            raise error
+        return None
+
+    def _wake(self) -> None:
+        while self._waiters:
+            with contextlib.suppress(InvalidStateError):
+                self._waiters.pop().set_result(None)
+
+
+class _Stream:
+    def __init__(self, id: str, seed: int, mailbox: Mailbox, abort: Callable[[], object]) -> None:
+        self.id, self.seed = id, seed
+        self._mailbox, self._abort = mailbox, abort
+
+    @property
+    def result(self) -> Result | None:
+        """Once the request has ended: its finish reason, token ids and timings. A stream keeps no text or audio."""
+        return self._mailbox.result
+
+    def close(self) -> None:
+        """Abort the request in every stage, if it is still running."""
+        self._mailbox.close()
+        if self.result is None:
+            self._abort()
+
+    def __del__(self) -> None:
+        if self.result is None:  # as after `break` in a loop over it
+            self._abort()
+
+
+class Stream(_Stream):
+    """The events of one request. Not reading pauses that request, and no other."""
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Event:
+        while isinstance(item := self._mailbox.take(), Future):
+            item.result()
+        if item is None:
+            raise StopIteration
+        return item
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncStream(_Stream):
+    """`Stream`, for `async for`."""
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Event:
+        while isinstance(item := self._mailbox.take(), Future):
+            await asyncio.wrap_future(item)
+        if item is None:
+            raise StopAsyncIteration
+        return item
+
+    async def aclose(self) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.close()

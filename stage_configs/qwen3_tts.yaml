@@ -1,0 +1,19 @@
+# Qwen3-TTS (12Hz, CustomVoice): reads text aloud, in nine voices and ten languages.
+version: 1
+model: Qwen/Qwen3-TTS-12Hz-0.6B-CustomVoice
+stages:
+  talker:
+    uses: talker
+    inputs: [request.text]
+    mtp: eager  # a frame leaves in the step that began it
+    first_audio: true  # the talker decodes frame 0 itself, which saves a hop and the codec's queue
+    gpus: 0.7
+  codec:
+    uses: codec
+    inputs: [talker.frames]
+    gpus: 0.3
+    params:
+      chunk_frames: [1, 2, 4, 8, 16, 25]  # each covers the wait for the next; the last repeats
+outputs:
+  codes: talker.frames
+  audio: codec.audio

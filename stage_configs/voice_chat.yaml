@@ -1,0 +1,22 @@
+# Speaks the answer to a question, with no GPU: SmolLM2 and a Piper voice.
+version: 1
+model: rhasspy/piper-voices/en_US-ljspeech-medium  # for the talker and the codec
+stages:
+  thinker:
+    uses: thinker
+    model: HuggingFaceTB/SmolLM2-360M-Instruct
+    memory_gib: 1  # for its cache and one step; enough for about 8,000 positions
+    params:
+      temperature: 0
+      max_tokens: 256  # about 90 seconds of speech
+  talker:
+    uses: piper_talker
+    inputs: [thinker.text]
+    threads: 1  # the thinker is the bottleneck, so it gets the other cores
+  codec:
+    uses: piper_codec
+    inputs: [talker.frames]
+    threads: 1
+outputs:
+  text: thinker.text
+  audio: codec.audio

@@ -1,0 +1,77 @@
+"""A Ray cluster on loopback, in a process of its own, with the settings that keep it from contacting anything.
+
+Run as a script, this is that process: it prints its address, and removes a node for each index that it reads.
+"""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+
+from omni_orchestrate.folders import private_folder, remove_folder
+from omni_orchestrate.keeper import embedded_environment
+
+
+class Cluster:
+    def __init__(self, *nodes):
+        """Each node is the arguments of Ray's `add_node`. The first is the head."""
+        from huggingface_hub.constants import HF_HOME
+
+        self.folder = private_folder()
+        private = embedded_environment(self.folder)
+        self._process = subprocess.Popen(
+            [sys.executable, __file__, json.dumps(nodes)],
+            env={**os.environ, **private, "HF_HOME": HF_HOME},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        self.address, self.dashboard, self.nodes = json.loads(self._process.stdout.readline())
+        # What another process needs in order to join.
+        self.environment = {name: value for name, value in private.items() if name.startswith("RAY_")} | {
+            "RAY_ADDRESS": self.address,
+            "RAY_AUTH_TOKEN": (Path(private["HOME"]) / ".ray" / "auth_token").read_text(),
+        }
+
+    def remove_node(self, index):
+        print(index, file=self._process.stdin, flush=True)
+        self._process.stdout.readline()
+
+    def close(self):
+        self._process.stdin.close()
+        self._process.wait()
+        self._process.stdout.close()
+        remove_folder(self.folder)
+
+
+def serve(nodes):
+    from ray.cluster_utils import Cluster as RayCluster
+
+    from omni_orchestrate.keeper import adopt_orphans, kill_descendants
+
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    adopt_orphans()
+    try:
+        cluster = RayCluster(shutdown_at_exit=False)
+        defaults = {"num_cpus": 2, "num_gpus": 0, "object_store_memory": 80 << 20, "include_dashboard": False}
+        started = [cluster.add_node(**defaults | node) for node in nodes]
+        ids = [node.node_id for node in started]
+        print(json.dumps([cluster.address, cluster.webui_url, ids]), file=replies, flush=True)
+        for line in sys.stdin:
+            cluster.remove_node(started[int(line)], allow_graceful=False)
+            print(file=replies, flush=True)
+    except Exception:
+        sys.excepthook(*sys.exc_info())
+    finally:
+        with contextlib.suppress(psutil.Error):
+            kill_descendants(psutil.Process())
+        os._exit(0)
+
+
+if __name__ == "__main__":
+    serve(json.loads(sys.argv[1]))

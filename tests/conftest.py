@@ -1,0 +1,47 @@
+import contextlib
+import os
+
+import pytest
+
+# Before torch is imported: threads that spin would starve the stages' processes.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.pop("RAY_ADDRESS", None)  # the tests never join a cluster that they did not start
+
+
+@pytest.fixture(scope="session")
+def shared_cluster():
+    from clusters import Cluster
+
+    with contextlib.closing(Cluster({})) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def cluster(shared_cluster):
+    """Pipelines and commands started in this module join one shared Ray, which saves seconds for each."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in shared_cluster.environment.items():
+            patch.setenv(name, value)
+        yield shared_cluster
+
+
+@pytest.fixture(scope="session")
+def omni_checkpoint(tmp_path_factory):
+    from tiny_omni import make_omni
+
+    return make_omni(tmp_path_factory.mktemp("omni"))
+
+
+@pytest.fixture(scope="session")
+def endless_omni_checkpoint(tmp_path_factory):
+    from tiny_omni import make_omni
+
+    return make_omni(tmp_path_factory.mktemp("endless_omni"), eos_gain=0)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("no CUDA device")
