@@ -7,9 +7,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .errors import GraphError, PipelineError, StageError
+    from .errors import GraphError, OverloadedError, PipelineError, RequestTimeout, StageError
     from .pipeline import Pipeline
-    from .results import Event, Replica, Result
+    from .results import Event, Replica, Result, Span
     from .stages import Request, RequestError
     from .streams import AsyncStream, Stream
 
@@ -17,20 +17,23 @@ __all__ = [
     "AsyncStream",
     "Event",
     "GraphError",
+    "OverloadedError",
     "Pipeline",
     "PipelineError",
     "Replica",
     "Request",
     "RequestError",
+    "RequestTimeout",
     "Result",
+    "Span",
     "StageError",
     "Stream",
 ]
 
 _MODULES = {
-    ".errors": ("GraphError", "PipelineError", "StageError"),
+    ".errors": ("GraphError", "OverloadedError", "PipelineError", "RequestTimeout", "StageError"),
     ".pipeline": ("Pipeline",),
-    ".results": ("Event", "Replica", "Result"),
+    ".results": ("Event", "Replica", "Result", "Span"),
     ".stages": ("Request", "RequestError"),
     ".streams": ("AsyncStream", "Stream"),
 }

@@ -8,8 +8,8 @@ from typing import Any
 
 from msgspec import Struct, msgpack
 
-from .placement import Capacity, Seat
-from .transport.messages import Address
+from .placement import Machine, Seat
+from .transport.messages import Address, Hello
 
 
 class _Control(Struct, frozen=True, tag=True):
@@ -21,12 +21,17 @@ class Cluster(_Control, frozen=True):
 
     node: str  # the driver's
     host: str | None  # its IP address, where there may be other nodes
-    machines: list[Capacity]
+    machines: list[Machine]
 
 
 class Reserve(_Control, frozen=True):
     bundles: list[dict[str, float]]
+    labels: list[dict[str, str]]
     seconds: float
+
+
+class Reserved(_Control, frozen=True):
+    granted: bool
 
 
 class Spawn(_Control, frozen=True):
@@ -39,13 +44,20 @@ class Spawn(_Control, frozen=True):
     options: dict[str, Any]
     model: str | None
     inputs: frozenset[str]
+    outputs: frozenset[str]
     threads: int | None
     request_bytes: int
+    heartbeat_seconds: float
     driver: Address
     socket_folder: str
     secret: str
     python_path: list[str]
     home: str | None  # the user's, where Ray's processes have a private one
+
+
+class Kill(_Control, frozen=True):
+    replica: str
+    process: Hello | None
 
 
 class Died(_Control, frozen=True):
@@ -59,7 +71,7 @@ class Broken(_Control, frozen=True):
     cause: str
 
 
-Control = Cluster | Reserve | Spawn | Died | Broken
+Control = Cluster | Reserve | Reserved | Spawn | Kill | Died | Broken
 
 
 class Line:
@@ -83,6 +95,9 @@ class Line:
         except (EOFError, OSError):
             return None
         return message
+
+    def has_news(self) -> bool:
+        return self._connection.poll()
 
     def hang_up(self) -> None:
         """Make `receive` return None at both ends, even if a forked child holds a copy of the descriptor."""

@@ -1,4 +1,4 @@
-"""The pipeline's thread in the caller's process. It owns the sockets and every request's state."""
+"""The pipeline's thread in the caller's process. It owns the sockets, and runs the fleet and the dispatcher."""
 
 import contextlib
 import heapq
@@ -11,37 +11,33 @@ import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
 
-import zmq
-
-from .control import Broken, Cluster, Died
-from .errors import PipelineError, StageError
-from .fleet import Fleet
+from .control import Broken, Cluster, Died, Reserved
+from .dispatcher import Dispatcher
+from .errors import OverloadedError, PipelineError, StageError
+from .fleet import Fleet, Member
 from .flight import Flight, Reader
 from .folders import private_folder, remove_folder
 from .graph import Graph
 from .keeper import Keeper
 from .orders import Order
-from .stages import RequestError
 from .transport import messages as m
-from .transport.channel import Gap
-from .transport.endpoint import Endpoint, new_secret
-from .transport.wire import Unsendable
+from .transport.endpoint import Endpoint, Poller, new_secret
 
 _REMINDER_SECONDS = 20
 _MESSAGES_PER_TURN = 256
-_ATTEMPTS = 3
 
 
 class Driver:
     """`call`, `submit` and `close` are for any thread. All else belongs to the driver's own."""
 
     fleet: Fleet
+    dispatcher: Dispatcher
 
     def __init__(self, graph: Graph, progress: Callable[[str], None]) -> None:
         self.graph, self._progress = graph, progress
-        self.started: Future[None] = Future()
-        self._flights: dict[int, Flight] = {}
-        self._keys = itertools.count()
+        self.started: Future[list[str]] = Future()  # the voices
+        self._room = threading.Semaphore(graph.limits.requests)
+        self._poller = Poller()
         self._timers: list[tuple[float, int, Callable[[], None]]] = []
         self._timer_order = itertools.count()
         self._calls: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
@@ -64,7 +60,9 @@ class Driver:
 
     def submit(self, order: Order, reader: Reader) -> Flight:
         flight = Flight(self.graph, order, reader, self._endpoint.send)
-        if not self.call(lambda: self._start(flight)):
+        if not self._closed and not self._room.acquire(blocking=False):
+            raise OverloadedError(f"{self.graph.limits.requests} requests are running, the graph's `limits.requests`")
+        if not self.call(lambda: self.dispatcher.add(flight)):
             raise self.why_stopped()
         return flight
 
@@ -79,19 +77,10 @@ class Driver:
     def later(self, seconds: float, function: Callable[[], None]) -> None:
         heapq.heappush(self._timers, (time.monotonic() + seconds, next(self._timer_order), function))
 
-    def in_flight(self, flight: Flight) -> bool:
-        return flight.attempts > 0 and flight.attempt.key in self._flights
-
-    def abort(self, flight: Flight, error: Exception | None = None) -> None:
-        if self.in_flight(flight):
-            del self._flights[flight.attempt.key]
-            flight.abort()
-            self._finish(flight, error, aborted=True)
-
     def _run(self) -> None:
-        with contextlib.ExitStack() as cleanup:
+        with contextlib.ExitStack() as self._cleanup:
             try:
-                self._serve(cleanup)
+                self._serve()
             except PipelineError as error:
                 self._stop(error)
             except Exception:
@@ -101,134 +90,98 @@ class Driver:
                 os.close(self._wakeups)
                 os.close(self._waker)
             self._run_calls()
-            for flight in list(self._flights.values()):
-                self.abort(flight, self.why_stopped())
-        if self._stopped and not self.started.done():
+            for flight in list(self.dispatcher.flights) if self.started.done() else []:
+                self.dispatcher.abort(flight, self.why_stopped())
+        if not self.started.done():
             self.started.set_exception(self._stopped)
 
-    def _serve(self, cleanup: contextlib.ExitStack) -> None:
+    def _serve(self) -> None:
         self._folder = private_folder()
-        cleanup.callback(remove_folder, self._folder)
+        self._cleanup.callback(remove_folder, self._folder)
         self._keeper = Keeper(self._folder)
-        cleanup.callback(self._keeper.close)
+        self._cleanup.callback(self._keeper.close)
         self._progress("Starting Ray on loopback" if self._keeper.embedded else "Joining the Ray cluster")
-        line, poller = self._keeper.line.fileno(), zmq.Poller()
-        poller.register(self._wakeups, zmq.POLLIN)
-        poller.register(line, zmq.POLLIN)
+        self._poller.add(self._wakeups, self._on_wakeup)
+        self._poller.add(self._keeper.line.fileno(), self._read_line)
         while not self._stopped:
-            wait = max(0, self._timers[0][0] - time.monotonic()) * 1000 + 1 if self._timers else None
-            for source, _ in poller.poll(None if wait is None else int(min(wait, 1e9))):
-                if source == self._wakeups:
-                    os.read(self._wakeups, 65536)
-                    self._run_calls()
-                elif source != line:
-                    self._read_inbox()
-                elif isinstance(message := self._keeper.line.receive(), Cluster):
-                    self._launch(message, cleanup)
-                    poller.register(self._endpoint.inbox, zmq.POLLIN)
-                elif isinstance(message, Died):
-                    self._on_death(message)
-                else:
-                    raise PipelineError(message.cause if isinstance(message, Broken) else "Ray has stopped")
+            self._poller.poll(self._timers[0][0] - time.monotonic() if self._timers else None)
             while self._timers and self._timers[0][0] <= time.monotonic():
                 heapq.heappop(self._timers)[2]()
 
-    def _launch(self, cluster: Cluster, cleanup: contextlib.ExitStack) -> None:
-        secret = new_secret()
-        self._endpoint = Endpoint(self._folder, cluster.node, secret, cluster.host)
-        cleanup.callback(self._endpoint.close, linger_ms=200)
-        self.fleet = Fleet(self.graph, self._keeper.line, self._endpoint, self._progress)
-        cleanup.callback(self.fleet.shut_down)
-        self.fleet.launch(cluster, self._folder, secret)
-        self.later(_REMINDER_SECONDS, self._remind)
+    def _stop(self, why: PipelineError) -> None:
+        self._stopped = self._stopped or why
+
+    def _on_wakeup(self) -> None:
+        os.read(self._wakeups, 65536)
+        self._run_calls()
+
+    def _run_calls(self) -> None:
+        for _ in range(self._calls.qsize()):
+            self._calls.get()()
+
+    def _read_line(self) -> None:
+        match message := self._keeper.line.receive():
+            case Cluster():
+                self._open(message)
+            case Reserved(granted=True):
+                self.fleet.launch()
+                self.later(_REMINDER_SECONDS, self._remind)
+            case Reserved():
+                raise self.fleet.no_room
+            case Died():
+                if member := self.fleet.members.get(message.replica):
+                    self._on_death(member, message.cause)
+            case _:
+                raise PipelineError(message.cause if isinstance(message, Broken) else "Ray has stopped")
+
+    def _open(self, cluster: Cluster) -> None:
+        secret, heartbeat = new_secret(), self.graph.limits.heartbeat_seconds
+        self._endpoint = Endpoint(
+            self._folder, cluster.node, secret, cluster.host, heartbeat, self._poller, self._on_lost
+        )
+        self._cleanup.callback(self._endpoint.close, linger_ms=200)
+        self._poller.add(self._endpoint.inbox, self._read_inbox)
+        self.fleet = Fleet(self.graph, self._keeper.line, self._endpoint, self.later, self._progress)
+        self._cleanup.callback(self.fleet.shut_down)
+        self.dispatcher = Dispatcher(self.graph, self.fleet, self.later, self._room.release)
+        self.fleet.reserve(cluster, self._folder, secret, lambda member, why: self._on_death(member, why, give_up=True))
 
     def _remind(self) -> None:
         if not self.started.done():
             self._progress(f"Still waiting for {', '.join(self.fleet.loading())}")
             self.later(_REMINDER_SECONDS, self._remind)
 
-    def _stop(self, why: PipelineError) -> None:
-        self._stopped = self._stopped or why
-
-    def _run_calls(self) -> None:
-        for _ in range(self._calls.qsize()):
-            self._calls.get()()
-
     def _read_inbox(self) -> None:
         for _ in range(_MESSAGES_PER_TURN):
             match message := self._endpoint.receive(wait=False):
                 case None:
                     return
-                case m.Ready():
-                    self.fleet.on_ready(message)
-                    if not self.started.done() and not self.fleet.loading():
-                        self.started.set_result(None)
                 case m.Data() | m.End() | m.Record() | m.Done() | m.Failure():
-                    self._on_message(message)
+                    self.dispatcher.on_message(message)
+                case m.Hello() | m.Ready() | m.Stats() | m.LostLink() if message.replica in self.fleet.members:
+                    self._on_news(self.fleet.members[message.replica], message)
 
-    def _on_message(self, message: m.Data | m.End | m.Record | m.Done | m.Failure) -> None:
-        if isinstance(message, m.Done | m.Failure):
-            self.fleet.members[message.replica].active.discard(message.key)
-        if (flight := self._flights.get(message.key)) is None:
-            return
-        try:
-            if isinstance(message, m.Data | m.End):
-                flight.on_data(message)
-            elif isinstance(message, m.Failure):
-                self.abort(flight, _error(self.fleet.members[message.replica].seat.stage, message))
-            else:
-                flight.hold(self.fleet.members[message.replica].seat.stage, message)
-        except StageError as error:
-            self.abort(flight, error)
-        except Gap as gap:
-            self._restart(flight, PipelineError(str(gap)))
-        if flight.complete and self._flights.pop(message.key, None):
-            self._finish(flight, None)
+    def _on_news(self, member: Member, message: m.Hello | m.Ready | m.Stats | m.LostLink) -> None:
+        match message:
+            case m.Hello():
+                self.fleet.on_hello(member, message)
+            case m.Ready():
+                self.fleet.on_ready(member, message)
+                self.dispatcher.start_waiting()
+                if not self.started.done() and not self.fleet.loading():
+                    self.started.set_result(self.fleet.voices())
+            case m.Stats():
+                member.stats = message
+            case m.LostLink():
+                self.dispatcher.on_lost_link(message)
 
-    def _on_death(self, died: Died) -> None:
-        member = self.fleet.on_death(died)
-        error = StageError(member.seat.stage, died.cause)
+    def _on_lost(self, name: str) -> None:
+        if member := self.fleet.members.get(name):
+            seconds = self.graph.limits.heartbeat_seconds
+            self._on_death(member, f"died (it was killed, or crashed), or did not answer for {seconds:g} s.")
+
+    def _on_death(self, member: Member, cause: str, *, give_up: bool = False) -> None:
         if not self.started.done():
-            raise error
-        for flight in list(self._flights.values()):
-            # Even if it had finished there: its last pieces may have died with it, unsent.
-            if member in flight.attempt.members.values():
-                self._restart(flight, error)
-
-    def _restart(self, flight: Flight, error: PipelineError) -> None:
-        """Begin the next attempt from the journal if that can be done, and otherwise fail with `error`."""
-        if flight.attempts >= _ATTEMPTS or not all(self.graph.nodes[s].kind.resumable for s in flight.order.parts):
-            self.abort(flight, error)
-            return
-        del self._flights[flight.attempt.key]
-        flight.abort()
-        self._start(flight)
-
-    def _start(self, flight: Flight) -> None:
-        try:
-            if self._stopped:
-                raise self.why_stopped()
-            members = {stage: self.fleet.choose(stage, part.replica) for stage, part in flight.order.parts.items()}
-        except PipelineError as error:
-            self._finish(flight, error)
-            return
-        key = next(self._keys)
-        self._flights[key] = flight
-        try:
-            flight.start(key, members)
-        except Unsendable as error:
-            self.abort(flight, RequestError(f"the request cannot be sent: {error}"))
-
-    def _finish(self, flight: Flight, error: Exception | None, *, aborted: bool = False) -> None:
-        result = flight.result()
-        if error:
-            result.finish_reason, result.error = "error", str(error)
-        elif aborted:
-            result.finish_reason = "abort"
-        flight.reader.finish(result, error)
-
-
-def _error(stage: str, failure: m.Failure) -> Exception:
-    if failure.traceback is None:
-        return RequestError(f"{stage}: {failure.message}")
-    return StageError(stage, f"raised {failure.message}\n{failure.traceback}")
+            self.fleet.replace(member, cause, give_up=True)
+            raise StageError(member.seat.stage, cause)
+        self.dispatcher.on_death(member, cause, give_up=give_up)

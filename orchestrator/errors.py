@@ -13,6 +13,14 @@ class GraphError(PipelineError):
     """The graph is wrong, or does not fit the machines. The message starts with the file and line."""
 
 
+class OverloadedError(PipelineError):
+    """The request was refused, because as many are running as the graph's `limits.requests` allows."""
+
+
+class RequestTimeout(PipelineError):
+    """The request was stopped at the graph's `limits.request_seconds`."""
+
+
 class StageError(PipelineError):
     """A stage raised, died or could not start. The message holds its traceback, where there is one."""
 

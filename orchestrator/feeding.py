@@ -68,23 +68,26 @@ class Feeder:
         if not isinstance(cause, RequestError):
             error = RequestError(f"reading `text` raised {type(cause).__name__}: {cause}")
             error.__cause__ = cause
-        self._driver.call(partial(self._driver.abort, self._flight, error))
+        self._driver.call(partial(self._driver.dispatcher.abort, self._flight, error))
+
+    def _is_running(self) -> bool:
+        return self._flight in self._driver.dispatcher.flights
 
     def _feed(self, piece: str, last: bool) -> None:
-        if self._driver.in_flight(self._flight):
+        if self._is_running():
             self._flight.feed(piece, last=last)
-        self._over = last or not self._driver.in_flight(self._flight)
+        self._over = last or not self._is_running()
 
     def _watch(self) -> None:
         limit = self._driver.graph.limits.feed_seconds
         left = self._heard + limit - time.monotonic()
         if self._over:
             return
-        if left > 0 and self._driver.in_flight(self._flight):
+        if left > 0 and self._is_running():
             self._driver.later(min(left, 1), self._watch)
             return
         self._over = True
         stalled = RequestError(f"no piece of `text` came for {limit:g} s, the graph's `limits.feed_seconds`")
-        self._driver.abort(self._flight, stalled)
+        self._driver.dispatcher.abort(self._flight, stalled)
         if self._task and not self._task.get_loop().is_closed():
             self._task.get_loop().call_soon_threadsafe(self._task.cancel)

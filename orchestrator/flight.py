@@ -14,8 +14,8 @@ from .errors import StageError
 from .fleet import Member
 from .graph import REQUEST, Edge, Graph
 from .orders import Order
-from .results import Result
-from .stages import Tokens
+from .results import Result, Span
+from .stages import RequestError, Tokens
 from .stages.payloads import drop, join, size
 from .transport import messages as m
 from .transport.channel import Receiver, Sender
@@ -44,26 +44,55 @@ class _Attempt:
     offsets: Counter[int] = field(default_factory=Counter)  # by edge
     # By stage, in the order sent: what must wait for some journal to catch up.
     held: defaultdict[str, deque[m.Data | m.Record | m.Done]] = field(default_factory=lambda: defaultdict(deque))
-    cut_short: bool = False
+    done: dict[str, m.Done] = field(default_factory=dict)
 
 
 class Flight:
-    attempt: _Attempt
-
     def __init__(self, graph: Graph, order: Order, reader: Reader, send: Send) -> None:
         self.order, self.reader = order, reader
         self._graph, self._send = graph, send
-        self.attempts = 0
+        self._attempt = _Attempt(-1, {}, set(), [], {})
         self._journals: dict[str, list[Any]] = {stage: [] for stage in order.parts}
         self._text = [order.request.text] if isinstance(order.request.text, str) else []
         self._text_is_whole = order.feed is None
         self._delivered: Counter[str] = Counter()  # by output, over all attempts
-        self._began = time.perf_counter()
+        self._strikes, self._struck_in, self._struck_at = 0, "", 0
+        self.lost_links = 0
+        self._started, self._began = time.time(), time.perf_counter()
         self._timings: dict[str, float] = {}
 
     @property
+    def key(self) -> int:
+        return self._attempt.key
+
+    @property
     def complete(self) -> bool:
-        return not self.attempt.running
+        return not self._attempt.running
+
+    @property
+    def peers(self) -> set[str]:
+        return {DRIVER, *(member.name for member in self._attempt.members.values())}
+
+    def relies_on(self, member: Member) -> bool:
+        """Even one that has finished may die with its last pieces unsent."""
+        stage = member.seat.stage
+        readers = {edge.target for edge in self.order.edges if edge.source == stage}
+        return self._attempt.members.get(stage) is member and not self._attempt.running.isdisjoint({stage, *readers})
+
+    @property
+    def strikes(self) -> int:
+        """The deaths that it has been in since it last got further."""
+        return self._strikes if self._strikes and self._progress(self._struck_in) == self._struck_at else 0
+
+    def strike(self, stage: str) -> int:
+        self._strikes = (self.strikes if stage == self._struck_in else 0) + 1
+        self._struck_in, self._struck_at = stage, self._progress(stage)
+        return self._strikes
+
+    def _progress(self, stage: str) -> int:
+        after = self._graph.downstream(stage)
+        outputs = [name for name, edge in self._graph.outputs.items() if edge.source in after]
+        return len(self._journals[stage]) + sum(self._delivered[name] for name in outputs)
 
     def start(self, key: int, members: dict[str, Member]) -> None:
         """Begin the next attempt, from the journal."""
@@ -78,10 +107,9 @@ class Flight:
         def ask(edge: Edge) -> Any:
             return members[edge.target].asks.get(edge.target_port) if edge.target in members else None
 
-        self.attempts += 1
         senders = [Sender(key, link) for link in targets(REQUEST)]
         receivers = {link.edge: Receiver(key, link) for link in sources(REQUEST)}
-        self.attempt = _Attempt(key, members, set(members), senders, receivers)
+        self._attempt = _Attempt(key, members, set(members), senders, receivers)
         whole = asdict(self.order.request)
         brief = whole | {"messages": None, "prompt_embeds": None}
         for stage, part in self.order.parts.items():
@@ -93,9 +121,11 @@ class Flight:
 
     def abort(self) -> None:
         """Stop the current attempt in every stage."""
-        for member in self.attempt.members.values():
-            if self.attempt.key in member.active:
-                self._send(member.name, m.Abort(self.attempt.key))
+        for member in self._attempt.members.values():
+            if self._attempt.key in member.active:
+                self._send(member.name, m.Abort(self._attempt.key))
+        self._attempt.senders.clear()
+        self._attempt.held.clear()
 
     def feed(self, text: str, *, last: bool) -> None:
         self._text.append(text)
@@ -104,30 +134,40 @@ class Flight:
 
     def _send_text(self, text: str, last: bool) -> None:
         # The journal holds all of the text anyway, so it is bounded by its size limit and not by credits.
-        for sender in self.attempt.senders:
+        for sender in self._attempt.senders:
             if text:
                 self._send(sender.link.peer, sender.data(text, {}))
             if last:
                 self._send(sender.link.peer, sender.end({}))
 
-    def on_data(self, message: m.Data | m.End) -> None:
-        receiver = self.attempt.receivers[message.edge]
-        receiver.accept(message)
-        if receiver.queue and isinstance(data := receiver.queue.popleft(), m.Data):
-            self.hold(self._graph.edges[message.edge].source, data)
+    def on_message(self, message: m.Data | m.End | m.Record | m.Done | m.Failure) -> None:
+        """Raises the error that the request should fail with, or `Gap`."""
+        if isinstance(message, m.Data | m.End):
+            if receiver := self._attempt.receivers.get(message.edge):
+                receiver.accept(message)
+                if receiver.queue and isinstance(data := receiver.queue.popleft(), m.Data):
+                    self._hold(self._graph.edges[message.edge].source, data)
+            return
+        stage = message.replica.partition("/")[0]
+        if not isinstance(message, m.Failure):
+            self._hold(stage, message)
+        elif message.traceback is None:
+            raise RequestError(f"{stage}: {message.message}")
+        else:
+            raise StageError(stage, f"raised {message.message}\n{message.traceback}")
 
-    def hold(self, stage: str, message: m.Data | m.Record | m.Done) -> None:
+    def _hold(self, stage: str, message: m.Data | m.Record | m.Done) -> None:
         """Take a stage's next message, and act on all whose causes are now in the journal."""
-        self.attempt.held[stage].append(message)
+        self._attempt.held[stage].append(message)
         for name in self.order.parts:  # sources first, so one pass is enough
-            held = self.attempt.held[name]
+            held = self._attempt.held[name]
             while held and (isinstance(held[0], m.Done) or self._in_journal(held[0].behind)):
                 match held.popleft():
                     case m.Record(entry=entry):
                         self._journals[name].append(entry)
-                    case m.Done(reason=reason):
-                        self.attempt.running.discard(name)
-                        self.attempt.cut_short |= reason == "length"
+                    case m.Done() as done:
+                        self._attempt.running.discard(name)
+                        self._attempt.done[name] = done
                     case data:
                         self._release(data)
 
@@ -135,14 +175,14 @@ class Flight:
         return all(len(self._journals[stage]) >= length for stage, length in behind.items())
 
     def _release(self, data: m.Data) -> None:
-        edge, took = self._graph.edges[data.edge], partial(self._took, self.attempt.receivers[data.edge])
+        edge, took = self._graph.edges[data.edge], partial(self._took, self._attempt.receivers[data.edge])
         try:
             piece = typed(data.payload, edge.payload)
         except msgspec.ValidationError as error:
             raise StageError(edge.source, f"sent the wrong type on its port '{edge.source_port}': {error}") from None
         output, length = edge.target_port, size(piece)
-        repeated = self._delivered[output] - self.attempt.offsets[edge.id]
-        self.attempt.offsets[edge.id] += length
+        repeated = self._delivered[output] - self._attempt.offsets[edge.id]
+        self._attempt.offsets[edge.id] += length
         if repeated > 0 and repeated >= length:
             took()
             return
@@ -157,10 +197,15 @@ class Flight:
 
     def result(self) -> Result:
         """All but the outputs, which the reader has."""
-        result = Result(id=self.order.id, seed=self.order.seed)
+        result = Result(id=self.order.id, seed=self.order.seed, started=self._started)
         result.timings = self._timings | {"total": time.perf_counter() - self._began}
-        if self.attempts and self.attempt.cut_short:
-            result.finish_reason = "length"
+        for stage, member in self._attempt.members.items():
+            if done := self._attempt.done.get(stage):
+                result.finish_reason = "length" if done.reason == "length" else result.finish_reason
+                result.prompt_tokens = result.prompt_tokens or done.prompt_tokens
+                start, first, end = (moment - self._started for moment in done.times)
+                result.timeline.append(Span(stage, member.seat.index, "waiting", start, first))
+                result.timeline.append(Span(stage, member.seat.index, "streaming", first, end))
         thinkers = [stage for stage in self.order.parts if self._graph.nodes[stage].kind.journal_entry is Tokens]
         if thinkers and (journal := self._journals[thinkers[-1]]):
             tokens = join(typed(journal, list[Tokens]))

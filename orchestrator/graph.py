@@ -28,7 +28,11 @@ class Limits(Settings, frozen=True):
     request_mib: Annotated[int, Meta(ge=1)] = 1024
     text_characters: Annotated[int, Meta(ge=1)] = 1_000_000
     feed_seconds: Annotated[float, Meta(gt=0)] = 60
-    placement_seconds: Annotated[float, Meta(gt=0)] = 60
+    requests: Annotated[int, Meta(ge=1)] = 1024
+    request_seconds: Annotated[float, Meta(gt=0)] | None = None
+    placement_seconds: Annotated[float, Meta(ge=0)] = 0
+    heartbeat_seconds: Annotated[float, Meta(ge=0.5, le=3600)] = 10
+    restarts: Annotated[int, Meta(ge=0)] = 5
 
 
 class _File(Settings, frozen=True, kw_only=True):
@@ -50,6 +54,9 @@ class StageConfig(Settings, frozen=True):
     device: Device | None = None
     gpus: Annotated[float, Meta(ge=0, le=1024)] = 0
     cpus: Annotated[float, Meta(ge=0, le=65536)] = 0
+    card: str | int | None = None  # stages that name the same one share a GPU
+    resources: dict[str, Annotated[float, Meta(gt=0)]] = {}
+    labels: dict[str, str] = {}
     threads: Annotated[int, Meta(ge=1, le=1024)] | None = None
     replicas: Annotated[int, Meta(ge=1, le=1024)] = 1
     params: dict[str, Any] | None = None
@@ -124,6 +131,14 @@ class Graph:
 
     def inputs_of(self, stage: str) -> list[Edge]:
         return [edge for edge in self.edges if edge.target == stage]
+
+    def downstream(self, stage: str) -> set[str]:
+        """The stage, and all that depend on it."""
+        found = {stage}
+        for name in self.nodes:
+            if any(edge.source in found for edge in self.inputs_of(name)):
+                found.add(name)
+        return found
 
     def _convert(self, data: Any, kind: type[S], keys: Keys, owner: str, noun: str, also: Any = ()) -> S:
         try:

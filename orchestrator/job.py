@@ -5,6 +5,7 @@ import contextlib
 import copy
 import hashlib
 import json
+import os
 import queue
 import secrets
 import sys
@@ -26,6 +27,7 @@ from .results import Result
 from .rows import Row, Rows
 from .stages import RequestError
 from .text_files import as_text
+from .trace import TraceFile
 
 _SHARED_FIELDS = ("voice", "language", "instructions", "seed")
 
@@ -49,6 +51,7 @@ class Job:
     def run(self, graph: Graph) -> int:
         """Returns the number of requests that failed."""
         arguments = self._arguments
+        arguments.concurrency = min(arguments.concurrency, graph.limits.requests)
         with contextlib.closing(OutputFolder(Path(arguments.out), exclusive=bool(arguments.input))) as self._folder:
             total = None
             if self._input and self._input.is_file():  # a first pass, so that a fault stops it before any work
@@ -64,6 +67,7 @@ class Job:
             if total == 0:
                 return 0
             with (
+                contextlib.closing(TraceFile(arguments.trace or os.devnull)) as trace,
                 ThreadPoolExecutor(arguments.concurrency) as pool,
                 Pipeline(graph) as pipeline,
                 tqdm(total=total, unit="request", disable=not arguments.input, mininterval=1, file=sys.stderr) as bar,
@@ -73,6 +77,7 @@ class Job:
                     failures += result.error is not None
                     with bar.external_write_mode() if sys.stderr.isatty() else contextlib.nullcontext():
                         self._report(row, result)
+                    trace.add(result)
                     bar.update()
                 return failures
 
@@ -95,7 +100,8 @@ class Job:
 
     def _pending(self) -> Iterator[Row]:
         """The rows still to do, each with an id."""
-        arguments, lines = self._arguments, {}
+        arguments = self._arguments
+        lines: dict[int, int] = {}  # where each id was first seen
         shared = {
             name: value for name, value in vars(arguments).items() if name in _SHARED_FIELDS and value is not None
         }

@@ -6,6 +6,7 @@ handlers stay out of the user's process, and it can clean up however the driver 
 
 import contextlib
 import ctypes
+import logging
 import os
 import secrets
 import signal
@@ -20,7 +21,7 @@ import psutil
 
 from .control import Broken, Line
 from .folders import remove_folder
-from .placement import local_capacity
+from .placement import local_cpus, local_gpus
 
 _PR_SET_CHILD_SUBREAPER = 36
 _EXIT_SECONDS = 30
@@ -109,14 +110,15 @@ def main() -> None:
         from .supervisor import Supervisor
 
         if address:
-            ray.init(address, logging_level="ERROR")
+            ray.init(address, logging_level=logging.ERROR)
         else:
             ray.init(
                 "local",
-                num_gpus=local_capacity().gpus,
+                num_gpus=local_gpus(),
+                num_cpus=local_cpus(),
                 include_dashboard=False,
                 object_store_memory=80 << 20,  # the least that Ray takes: no data goes through it
-                logging_level="ERROR",
+                logging_level=logging.ERROR,
                 _temp_dir=str(folder),
             )
         signal.signal(signal.SIGTERM, lambda *_: line.hang_up())

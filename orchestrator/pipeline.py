@@ -12,12 +12,13 @@ from functools import partial
 from typing import Any, Self
 
 from .driver import Driver
+from .errors import OverloadedError
 from .feeding import Feeder
 from .flight import Flight, Reader
 from .graph import REQUEST, Graph
 from .keeper import ray_address, ray_is_running
 from .orders import Order, RequestLike, fields_of, make_order
-from .placement import local_capacity, place
+from .placement import place_locally
 from .results import Replica, Result
 from .stages import Request, RequestError
 from .streams import AsyncStream, Collector, Mailbox, Stream
@@ -33,12 +34,12 @@ class Pipeline:
 
     def __init__(self, graph: Graph, progress: Progress = True, *, local_files: bool = True) -> None:
         if not ray_is_running() and not ray_address():
-            place(graph, [local_capacity()])  # what cannot fit is refused before Ray starts
+            place_locally(graph)  # what cannot fit is refused before Ray starts
         self._graph, self._local_files = graph, local_files
         self._driver = Driver(graph, progress if callable(progress) else _to_stderr if progress else lambda _: None)
         atexit.register(self.close)
         try:
-            self._driver.started.result()
+            self.voices = self._driver.started.result()  # the names that a request's `voice` may take
         except BaseException:
             self.close()
             raise
@@ -82,7 +83,7 @@ class Pipeline:
 
     def generate_many(self, requests: Iterable[RequestLike], *, concurrency: int = CONCURRENCY) -> list[Result]:
         """Run them concurrently, and return their results in order. A failure is in that request's result."""
-        room = threading.Semaphore(_check_many(requests, concurrency))
+        room = threading.Semaphore(self._room_for(requests, concurrency))
         outcomes: list[Outcome] = []
         try:
             for request in requests:
@@ -95,7 +96,7 @@ class Pipeline:
                 outcome.cancel()
 
     async def agenerate_many(self, requests: Iterable[RequestLike], *, concurrency: int = CONCURRENCY) -> list[Result]:
-        room = asyncio.Semaphore(_check_many(requests, concurrency))
+        room = asyncio.Semaphore(self._room_for(requests, concurrency))
 
         async def one(request: RequestLike) -> Result:
             async with room:
@@ -143,21 +144,27 @@ class Pipeline:
         return flight
 
     def _abort(self, flight: Flight) -> None:
-        self._driver.call(partial(self._driver.abort, flight))
+        self._driver.call(partial(self._driver.dispatcher.abort, flight))
+
+    def _room_for(self, requests: object, concurrency: int) -> int:
+        if isinstance(requests, str | Mapping | Request):
+            raise TypeError("generate_many takes a list of requests. For one, use generate.")
+        if concurrency < 1:
+            raise ValueError("concurrency must be at least 1")
+        return min(concurrency, self._graph.limits.requests)
 
     def _collect(self, request: RequestLike, *, on_this_loop: bool = False) -> Outcome:
         """Cancelling the future aborts the request."""
         try:
             order = make_order(self._graph, request, local_files=self._local_files)
-        except RequestError as error:
-            refused: Outcome = Future()
-            id = fields_of(request).get("id")
+            collector = Collector([edge for edge in order.edges if edge.target == REQUEST])
+            flight = weakref.ref(self._submit(order, collector, on_this_loop))  # no cycle, so audio is freed promptly
+        except (RequestError, OverloadedError) as error:
+            id, refused = fields_of(request).get("id"), Outcome()
             refused.set_result(
                 (Result(id="" if id is None else str(id), finish_reason="error", error=str(error)), error)
             )
             return refused
-        collector = Collector([edge for edge in order.edges if edge.target == REQUEST])
-        flight = weakref.ref(self._submit(order, collector, on_this_loop))  # no cycle, so audio is freed promptly
 
         def abort_if_cancelled(outcome: Outcome) -> None:
             if outcome.cancelled() and (running := flight()):
@@ -181,14 +188,6 @@ def _or_raise(result: Result, error: Exception | None) -> Result:
     if error:
         raise error
     return result
-
-
-def _check_many(requests: object, concurrency: int) -> int:
-    if isinstance(requests, str | Mapping | Request):
-        raise TypeError("generate_many takes a list of requests. For one, use generate.")
-    if concurrency < 1:
-        raise ValueError("concurrency must be at least 1")
-    return concurrency
 
 
 def _to_stderr(line: str) -> None:

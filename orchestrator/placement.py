@@ -1,19 +1,21 @@
-"""Decides each replica's device and which replicas share a GPU. It needs no Ray."""
+"""Decides each replica's device, which replicas share a GPU, and whether they all fit. It needs no Ray."""
 
 import os
 import subprocess
+from collections import Counter
 from dataclasses import dataclass, field
 
 from msgspec import Struct
 
 from .graph import Graph, Node
 
+_SLACK = 1e-9  # 0.7 + 0.3 must fit on one card
+_KEYS = {"GPU": "gpus", "CPU": "cpus"}
 
-class Capacity(Struct, frozen=True):
-    """What one machine has."""
 
-    cpus: float
-    gpus: int
+class Machine(Struct, frozen=True):
+    resources: dict[str, float]
+    labels: dict[str, str] = {}
 
 
 class Seat(Struct):
@@ -21,113 +23,184 @@ class Seat(Struct):
 
     stage: str
     index: int
-    cpus: float
-    gpus: float = 0
-    bundle: int | None = None  # replicas with the same bundle share a GPU
+    resources: dict[str, float]  # as Ray names them
+    bundle: int | None = None
 
     @property
     def name(self) -> str:
         return f"{self.stage}/{self.index}"
 
+    @property
+    def gpus(self) -> float:
+        return self.resources.get("GPU", 0)
+
+
+@dataclass
+class Bundle:
+    """Replicas that are reserved together, on one machine."""
+
+    seats: list[Seat]
+    labels: dict[str, str]
+
+    @property
+    def share(self) -> float:
+        return sum(seat.gpus for seat in self.seats)
+
+    @property
+    def resources(self) -> dict[str, float]:
+        total: Counter[str] = Counter()
+        for seat in self.seats:
+            total.update(seat.resources)
+        # Whole GPUs, because Ray would otherwise choose for itself which shares end up on one card.
+        return {**total, "GPU": max(1, int(self.share))} if self.share else dict(total)
+
 
 @dataclass
 class Placement:
     seats: list[Seat] = field(default_factory=list)
-    bundles: list[int] = field(default_factory=list)  # the whole GPUs in each, all on one machine
+    bundles: list[Bundle] = field(default_factory=list)
     notice: str | None = None
-
-    def resources(self) -> list[dict[str, float]]:
-        """The bundles, as Ray takes them."""
-        return [
-            {"GPU": cards, "CPU": sum(seat.cpus for seat in self.seats if seat.bundle == bundle)}
-            for bundle, cards in enumerate(self.bundles)
-        ]
 
 
 def local_cpus() -> int:
     return len(os.sched_getaffinity(0)) if "sched_getaffinity" in vars(os) else os.cpu_count() or 1
 
 
-def local_capacity() -> Capacity:
+def local_gpus() -> int:
     try:
         listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=30, check=True).stdout
     except (OSError, subprocess.SubprocessError):
-        listing = ""
+        return 0
     gpus = sum(line.startswith("GPU ") for line in listing.splitlines())
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         gpus = min(gpus, sum(item.strip() not in ("", "-1") for item in visible.split(",")))
-    return Capacity(local_cpus(), gpus)
+    return gpus
 
 
-def _gpus_wanted(node: Node) -> float:
-    return {"cpu": 0, "auto": node.config.gpus, "cuda": node.config.gpus or 1}[node.device]
-
-
-def place(graph: Graph, machines: list[Capacity]) -> Placement:
-    """Raises `GraphError`, at the line of the first request that does not fit."""
-    placement = Placement()
-    has_gpus = any(machine.gpus for machine in machines)
-    for node in graph.nodes.values():
-        gpus = _gpus_wanted(node)
-        if gpus and not has_gpus:
-            if node.device == "cuda":
-                keys = ("stages", node.name, "device") if node.config.device else ("device",)
-                raise graph.document.error(
-                    keys, f"stage '{node.name}' has `device: cuda`, but there is no GPU. `device: auto` uses the CPU."
-                )
-            gpus, placement.notice = 0, "No GPU was found, so every stage runs on the CPU, in float32."
-        placement.seats += [Seat(node.name, index, node.config.cpus, gpus) for index in range(node.config.replicas)]
-    _fit_cpus(graph, placement, machines)
-    _fit_gpus(graph, placement, machines)
+def place_locally(graph: Graph) -> Placement:
+    """On this machine alone. Raises `GraphError` if it does not fit."""
+    machine = Machine({"CPU": local_cpus(), "GPU": local_gpus()})
+    placement = place(graph, has_gpus=machine.resources["GPU"] > 0)
+    check_fit(graph, placement, [machine])
     return placement
 
 
-def _fit_cpus(graph: Graph, placement: Placement, machines: list[Capacity]) -> None:
-    free = [machine.cpus for machine in machines]
-    for seat in sorted(placement.seats, key=lambda seat: -seat.cpus):
-        if seat.cpus > max(free) + 1e-9:
-            raise graph.document.error(
-                ("stages", seat.stage, "cpus"),
-                f"stage '{seat.stage}' asks for {seat.cpus:g} CPUs, but no machine has more than {max(free):g} left",
+def place(graph: Graph, *, has_gpus: bool) -> Placement:
+    placement = Placement()
+    groups: dict[tuple[str, int], Bundle] = {}
+    for node in graph.nodes.values():
+        config = node.config
+        gpus = {"cpu": 0, "auto": config.gpus if has_gpus else 0, "cuda": config.gpus or 1}[node.device]
+        if node.device == "auto" and config.gpus and not has_gpus:
+            placement.notice = "No GPU was found, so the stages run on the CPU, in float32."
+        asked = {"GPU": gpus, "CPU": config.cpus, **config.resources}
+        for index in range(config.replicas):
+            placement.seats.append(
+                seat := Seat(node.name, index, {key: value for key, value in asked.items() if value})
             )
-        free[free.index(max(free))] -= seat.cpus
+            if seat.resources or config.labels:
+                name = f"card {config.card}" if config.card is not None and gpus else node.name
+                _join(graph, node, groups.setdefault((name, index), Bundle([], {})), seat)
+    for group in sorted(groups.values(), key=lambda group: -group.share):
+        cards = (
+            bundle for bundle in placement.bundles if bundle.share and group.share and bundle.labels == group.labels
+        )
+        if card := next((bundle for bundle in cards if bundle.share + group.share <= 1 + _SLACK), None):
+            card.seats += group.seats
+        else:
+            placement.bundles.append(group)
+    for index, bundle in enumerate(placement.bundles):
+        for seat in bundle.seats:
+            seat.bundle = index
+    return placement
 
 
-def _fit_gpus(graph: Graph, placement: Placement, machines: list[Capacity]) -> None:
-    free = [machine.gpus for machine in machines]
-    room: list[float] = []
-    for seat in sorted((seat for seat in placement.seats if seat.gpus), key=lambda seat: -seat.gpus):
-        seat.bundle = next((bundle for bundle, left in enumerate(room) if left + 1e-9 >= seat.gpus), None)
-        if seat.bundle is None:
-            cards = max(1, int(seat.gpus))
-            fitting = [count for count in free if count >= cards]
-            if not fitting:
-                total, asked = sum(machine.gpus for machine in machines), sum(seat.gpus for seat in placement.seats)
-                raise graph.document.error(
-                    ("stages", seat.stage, "gpus"),
-                    f"stage '{seat.stage}' asks for {seat.gpus:g} GPU, which does not fit: the graph asks for "
-                    f"{asked:g} in all, and there are {total}. A share cannot span two GPUs, nor a stage two "
-                    "machines. Lower `gpus` or `replicas`, or give a stage `device: cpu`.",
-                )
-            free[free.index(min(fitting))] -= cards
-            seat.bundle = len(room)
-            room.append(cards)
-            placement.bundles.append(cards)
-        room[seat.bundle] -= seat.gpus
+def _join(graph: Graph, node: Node, group: Bundle, seat: Seat) -> None:
+    clash = any(group.labels.get(key, value) != value for key, value in node.config.labels.items())
+    if group.seats and (clash or group.share + seat.gpus > 1 + _SLACK):
+        cause = "their labels differ" if clash else f"their `gpus` add up to {group.share + seat.gpus:g}"
+        raise graph.document.error(
+            ("stages", node.name, "card"),
+            f"stage '{node.name}' cannot share a card with '{group.seats[0].stage}': {cause}",
+        )
+    group.seats.append(seat)
+    group.labels |= node.config.labels
+
+
+def check_fit(graph: Graph, placement: Placement, machines: list[Machine]) -> None:
+    """Raises `GraphError`, at the line of the first request that does not fit."""
+    free = [dict(machine.resources) for machine in machines]
+    # The hardest to place go first: the choosiest, then the largest.
+    for bundle in sorted(
+        placement.bundles, key=lambda b: (-len(b.labels), -len(b.resources), -sum(b.resources.values()))
+    ):
+        rooms = [
+            room
+            for room, machine in zip(free, machines, strict=True)
+            if bundle.labels.items() <= machine.labels.items()
+        ]
+        if not rooms:
+            stage = next(seat.stage for seat in bundle.seats if graph.nodes[seat.stage].config.labels)
+            raise graph.document.error(
+                ("stages", stage, "labels"),
+                f"stage '{stage}' needs a node with the labels {bundle.labels}, and none has them",
+            )
+        for name, amount in bundle.resources.items():
+            if not (rooms := [room for room in rooms if room.get(name, 0) + _SLACK >= amount]):
+                raise _shortage(graph, placement, machines, bundle, name)
+        room = min(rooms, key=lambda room: (room.get("GPU", 0), len(room), room.get("CPU", 0)))
+        for name, amount in bundle.resources.items():
+            room[name] -= amount
+
+
+def _shortage(graph: Graph, placement: Placement, machines: list[Machine], bundle: Bundle, name: str) -> Exception:
+    seat = next(seat for seat in bundle.seats if name in seat.resources)
+    node, keys = graph.nodes[seat.stage], ("stages", seat.stage)
+    total = sum(machine.resources.get(name, 0) for machine in machines)
+    if name == "GPU" and not total and node.device == "cuda":
+        return graph.document.error(
+            (*keys, "device") if node.config.device else ("device",),
+            f"stage '{node.name}' has `device: cuda`, but there is no GPU. `device: auto` uses the CPU.",
+        )
+    key, asked = _KEYS.get(name, "resources"), sum(seat.resources.get(name, 0) for seat in placement.seats)
+    rule = (
+        "A share cannot span two GPUs, nor a replica two machines." if name == "GPU" else "A replica has one machine."
+    )
+    return graph.document.error(
+        (*keys, key),
+        f"stage '{node.name}' asks for {seat.resources[name]:g} {name}, which does not fit: the graph asks for "
+        f"{asked:g} in all, and the machines have {total:g}. {rule} Lower `{key}` or `replicas`, or add a node.",
+    )
 
 
 def describe(graph: Graph, placement: Placement) -> str:
     """The table that `check` prints."""
     rows = [("replica", "uses", "device", "inputs")]
     for seat in placement.seats:
-        device = "cpu"
-        if seat.bundle is not None:
-            first = sum(placement.bundles[: seat.bundle])
-            cards = ",".join(str(first + card) for card in range(placement.bundles[seat.bundle]))
-            device = f"gpu {cards} ({seat.gpus:g})"
+        config, device = graph.nodes[seat.stage].config, "cpu"
+        if seat.gpus:
+            first = sum(int(bundle.resources.get("GPU", 0)) for bundle in placement.bundles[: seat.bundle])
+            device = f"gpu {','.join(str(first + card) for card in range(max(1, int(seat.gpus))))} ({seat.gpus:g})"
+        others = {name: f"{amount:g}" for name, amount in seat.resources.items() if name != "GPU"} | config.labels
+        device += "".join(f" {name}={value}" for name, value in others.items())
         inputs = ", ".join(f"{edge.source}.{edge.source_port}" for edge in graph.inputs_of(seat.stage))
-        rows.append((seat.name, graph.nodes[seat.stage].config.uses, device, inputs or "request"))
+        rows.append((seat.name, config.uses, device, inputs or "request"))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     outputs = ", ".join(f"{name} = {edge.source}.{edge.source_port}" for name, edge in graph.outputs.items())
     return "\n".join([*lines, f"outputs: {outputs}", *filter(None, [placement.notice])])
+
+
+def preview(graph: Graph, gpus: int | None, *, on_cluster: bool) -> str:
+    """What `check` says: for this machine, for one with `gpus` GPUs, or for a cluster that has all the graph asks."""
+    if gpus is None and not on_cluster:
+        return describe(graph, place_locally(graph))
+    placement = place(graph, has_gpus=gpus is None or gpus > 0)
+    if gpus is None:
+        placement.notice = "RAY_ADDRESS is set, so this assumes a cluster that has all the graph asks for."
+    else:
+        cards = [
+            Bundle([Seat(s.stage, s.index, {"GPU": s.gpus}) for s in b.seats], {}) for b in placement.bundles if b.share
+        ]
+        check_fit(graph, Placement(placement.seats, cards), [Machine({"GPU": gpus})])
+    return describe(graph, placement)

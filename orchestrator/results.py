@@ -29,6 +29,17 @@ class Event:
         return cls(output, piece.codes if isinstance(piece, Frames) else piece)
 
 
+@dataclass(frozen=True)
+class Span:
+    """Part of a request's time in one stage, in seconds from the request's start, by that stage's clock."""
+
+    stage: str
+    replica: int
+    name: str  # "waiting", until its first output, then "streaming"
+    start: float
+    end: float
+
+
 @dataclass(kw_only=True, eq=False)
 class Result:
     """A whole answer. A field is None if the graph has no such output, or the request did not ask for it."""
@@ -39,6 +50,7 @@ class Result:
     seed: int | None = None
     text: str | None = None
     token_ids: list[int] | None = None  # with the end token, if one was sampled
+    prompt_tokens: int | None = None
     logprobs: list[dict[int, float]] | None = None
     codes: Array | None = None  # [frames, codebooks]
     audio: Array | None = None  # float32, mono
@@ -47,6 +59,8 @@ class Result:
     scores: dict[str, float] | None = None
     outputs: dict[str, Any] = field(default_factory=dict, repr=False)  # every output, by its name in the graph
     timings: dict[str, float] = field(default_factory=dict)  # seconds: `total`, and `first_NAME` for each output
+    started: float = 0  # seconds since the epoch
+    timeline: list[Span] = field(default_factory=list, repr=False)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write the audio as a 16-bit WAV file, which appears whole or not at all."""
@@ -66,10 +80,18 @@ class Replica:
 
     stage: str
     index: int
-    state: str  # "ready" or "dead"
+    state: str  # "starting", "ready", or "dead" once it has been given up
     pid: int | None
     node: str | None  # Ray's node id
     active_requests: int
+    restarts: int
+    # As of half a second ago at most, and counted from the process's start:
+    queued: int
+    batch_size: int
+    cache_use: float
+    steps: int
+    step_seconds: float
+    shared_blocks: int  # tensors in its shared memory that a reader still holds
 
 
 @contextmanager

@@ -89,8 +89,8 @@ class Rows:
                 break
         else:
             raise UsageError(
-                f"{self._name} has no header: none of its first {_TITLE_LINES} lines has a column called text, audio or "
-                "image. Add one, or pass `--format text` for one prompt a line."
+                f"{self._name} has no header: none of its first {_TITLE_LINES} lines has a column called text, audio "
+                "or image. Add one, or pass `--format text` for one prompt a line."
             )
         delimiter, names = header
         self._check_columns(names, line.number)

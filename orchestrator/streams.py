@@ -97,8 +97,8 @@ class Mailbox:
                 self._call(took)
                 return event
             if self.result is None:
-                self._waiters.append(waiter := Future())
-                return waiter
+                self._waiters.append(Future())
+                return self._waiters[-1]
             error, self._error = self._error, None
         if error:
             raise error

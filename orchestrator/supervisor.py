@@ -1,18 +1,24 @@
 """The only code that talks to Ray: it places actors for the driver, and reports their deaths."""
 
+import contextlib
+import time
 from concurrent.futures import Future, wait
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import msgspec
+import psutil
 import ray
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from .actor import StageActor
-from .control import Broken, Cluster, Died, Line, Reserve, Spawn
-from .placement import Capacity
+from .control import Broken, Cluster, Died, Kill, Line, Reserve, Reserved, Spawn
+from .placement import Machine
+from .transport.messages import Hello
 
+_TOKEN_RESOURCE = {"memory": 1.0}  # Ray takes no empty bundle, and a stage may ask only for labels
 _GRACE_SECONDS = 1.0  # for a stage to finish its step and close
 
 
@@ -33,6 +39,8 @@ class Supervisor:
                     self._reserve(message)
                 elif isinstance(message, Spawn):
                     self._spawn(message)
+                elif isinstance(message, Kill):
+                    self._kill(message)
         except Exception as error:
             self._line.send(Broken(f"Ray failed: {type(error).__name__}: {error}"))
         finally:
@@ -40,27 +48,44 @@ class Supervisor:
             self._line.close()
 
     def _cluster(self) -> Cluster:
-        alive = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
+        alive = [node for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
         return Cluster(
             node=ray.get_runtime_context().get_node_id(),
-            host=None if self._embedded else ray.util.get_node_ip_address(),
-            machines=[Capacity(resources.get("CPU", 0), int(resources.get("GPU", 0))) for resources in alive],
+            host=None if self._embedded else ray.util.get_node_ip_address(),  # type: ignore[no-untyped-call]
+            machines=[Machine(node["Resources"], node.get("Labels", {})) for node in alive],
         )
 
     def _reserve(self, message: Reserve) -> None:
-        # Whole GPUs, because Ray would otherwise choose for itself which shares end up on one card.
-        self._group = placement_group(message.bundles)
-        if not self._group.wait(message.seconds):
-            needed = sum(bundle["GPU"] for bundle in message.bundles)
-            raise TimeoutError(
-                f"the graph needs {needed:g} GPUs, which were not free within {message.seconds:g} s. "
-                "Free them, or raise `limits.placement_seconds`."
-            )
+        granted = not message.bundles
+        if message.bundles:
+            bundles = [bundle or _TOKEN_RESOURCE for bundle in message.bundles]
+            self._group = placement_group(bundles, bundle_label_selector=message.labels)
+            deadline = time.monotonic() + message.seconds
+            # The driver says nothing while it waits, so anything on the line means that it has left.
+            while not granted and time.monotonic() < deadline and not self._line.has_news():
+                granted = self._group.wait(1)
+        self._line.send(Reserved(granted))
+
+    def _kill(self, message: Kill) -> None:
+        actor, _ = self._actors.pop(message.replica)
+        if process := message.process:  # Ray asks a process to end, and a frozen one cannot
+            if process.address.node == ray.get_runtime_context().get_node_id():
+                _kill_process(process)
+            elif any(node["Alive"] and node["NodeID"] == process.address.node for node in ray.nodes()):  # type: ignore[no-untyped-call]
+                there = {"ray.io/node-id": process.address.node}
+                ray.remote(_kill_process).options(num_cpus=0, label_selector=there, max_retries=0).remote(process)
+        ray.kill(actor)
 
     def _spawn(self, spawn: Spawn) -> None:
-        seat = spawn.seat
-        strategy = None if seat.bundle is None else PlacementGroupSchedulingStrategy(self._group, seat.bundle)
-        options = {"num_cpus": seat.cpus, "num_gpus": seat.gpus, "scheduling_strategy": strategy, "max_restarts": 0}
+        seat, others = spawn.seat, dict(spawn.seat.resources)
+        options: dict[str, Any] = {
+            "num_cpus": others.pop("CPU", 0),
+            "num_gpus": others.pop("GPU", 0),
+            "resources": others,
+            "max_restarts": 0,  # Ray would take a second to report a death
+        }
+        if self._group and seat.bundle is not None:
+            options["scheduling_strategy"] = PlacementGroupSchedulingStrategy(self._group, seat.bundle)
         actor: Any = ray.remote(StageActor).options(**options).remote()
         life = actor.serve.remote(msgspec.msgpack.encode(spawn)).future()
         self._actors[spawn.replica] = (actor, life)
@@ -68,7 +93,7 @@ class Supervisor:
 
     def _report(self, replica: str, life: Future[str]) -> None:
         error = life.exception()
-        self._line.send(Died(replica, f"died. Ray says: {error}" if error else life.result()))
+        self._line.send(Died(replica, f"died.\nRay says: {error}" if error else life.result()))
 
     def _release(self) -> None:
         wait([life for _, life in self._actors.values()], _GRACE_SECONDS)
@@ -77,3 +102,17 @@ class Supervisor:
                 ray.kill(actor)
             if self._group:
                 remove_placement_group(self._group)
+
+
+def _kill_process(hello: Hello) -> None:
+    """On its own node. It takes the process's children, which may hold a GPU, and its socket file."""
+    with contextlib.suppress(psutil.Error):
+        process = psutil.Process(hello.pid)
+        if abs(process.create_time() - hello.born) < 1:
+            for each in [process, *process.children(recursive=True)]:
+                with contextlib.suppress(psutil.Error):
+                    each.kill()
+    socket = Path(hello.address.ipc.removeprefix("ipc://"))
+    with contextlib.suppress(OSError):
+        socket.unlink()
+        socket.parent.rmdir()  # unless it is the driver's, and so not empty

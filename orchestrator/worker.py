@@ -1,23 +1,27 @@
 """The loop that hosts a stage. It owns the sockets and the credits, and blocks when there is nothing to do."""
 
 import logging
+import time
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
+from msgspec.structs import asdict
 
 from .stages import Job, Request, RequestError, Stage
 from .stages.contract import Action, Emitted, Failed, Finished, Recorded
 from .stages.errors import suggest
+from .stages.payloads import size
 from .transport import messages as m
 from .transport.channel import Gap, Receiver, Sender
-from .transport.endpoint import Endpoint
+from .transport.endpoint import Endpoint, Poller
 from .transport.wire import Unsendable, typed
 
 log = logging.getLogger(__name__)
 
 DRIVER = "driver"
+_STATS_SECONDS = 0.5
 _MESSAGES_PER_STEP = 256  # so that a flood of messages cannot starve the stage
 
 
@@ -31,12 +35,20 @@ class _Task:
     senders: dict[int, Sender]
     behind: dict[str, int] = field(default_factory=dict)
     recorded: int = 0
+    began: float = field(default_factory=time.time)
+    first_output: float | None = None
 
 
 class Worker:
-    def __init__(self, stage: Stage, name: str, replica: str, endpoint: Endpoint, request_bytes: int) -> None:
+    def __init__(
+        self, stage: Stage, name: str, replica: str, endpoint: Endpoint, poller: Poller, request_bytes: int
+    ) -> None:
         self._stage, self._name, self._replica = stage, name, replica
-        self._endpoint, self._request_bytes = endpoint, request_bytes
+        self._endpoint, self._poller, self._request_bytes = endpoint, poller, request_bytes
+        poller.add(endpoint.inbox, self._read_inbox)
+        self._stopping = False
+        self._steps, self._step_seconds, self._reported_at = 0, 0.0, 0.0
+        self._has_news = False
         self._tasks: dict[int, _Task] = {}
         self._by_job: dict[Job, _Task] = {}
         self._with_input: dict[_Task, None] = {}  # an ordered set
@@ -47,18 +59,26 @@ class Worker:
     def run(self) -> None:
         """Serve until the driver says to stop."""
         busy = False
-        while True:
-            for index in range(_MESSAGES_PER_STEP):
-                message = self._endpoint.receive(wait=not busy and index == 0)
-                if message is None:
-                    break
-                if isinstance(message, m.Shutdown):
-                    return
-                self._handle(message)
+        while not self._stopping:
+            self._poller.poll(0 if busy else _STATS_SECONDS if self._has_news else None)
             busy = self._deliver()
             busy |= self._flush()
             busy |= self._step()
             busy |= self._flush()
+            if self._has_news and time.monotonic() - self._reported_at >= _STATS_SECONDS:
+                self._report()
+
+    def _read_inbox(self) -> None:
+        for _ in range(_MESSAGES_PER_STEP):
+            if (message := self._endpoint.receive(wait=False)) is None:
+                return
+            self._handle(message)
+
+    def _report(self) -> None:
+        blocks = len(self._endpoint.arena.blocks_in_use()) if self._endpoint.arena else 0
+        gauges = asdict(self._stage.gauges())
+        self._endpoint.send(DRIVER, m.Stats(self._replica, self._steps, self._step_seconds, blocks, gauges))
+        self._reported_at, self._has_news = time.monotonic(), blocks > 0  # readers give blocks back silently
 
     def _handle(self, message: m.Message) -> None:
         match message:
@@ -70,10 +90,15 @@ class Worker:
             case m.Start():
                 self._start(message)
             case m.Abort():
+                done = m.Done(message.key, self._replica, "abort")
                 if task := self._tasks.get(message.key):
-                    self._close(task, m.Done(task.key, self._replica, "abort"))
+                    self._close(task, done)
+                else:  # in case the first report was lost with a connection
+                    self._endpoint.send(DRIVER, done)
             case m.Peers():
                 self._endpoint.connect_only(message.addresses)
+            case m.Shutdown():
+                self._stopping = True
 
     def _handle_channel(self, task: _Task, message: m.Data | m.End | m.Credit) -> None:
         if isinstance(message, m.Credit):
@@ -156,12 +181,17 @@ class Worker:
     def _step(self) -> bool:
         if not self._tasks:
             return False
+        began = time.perf_counter()
         try:
-            return self._stage.step()
+            worked = self._stage.step()
         except Exception as error:
             for job in self._by_job:
                 job.fail(error)
             return True
+        if worked:
+            self._steps, self._has_news = self._steps + 1, True
+            self._step_seconds += time.perf_counter() - began
+        return worked
 
     def _flush(self) -> bool:
         """Act on what the jobs have asked for."""
@@ -189,7 +219,8 @@ class Worker:
                 for receiver in task.receivers.values():
                     if not receiver.ended:
                         self._endpoint.send(receiver.link.peer, receiver.detach())
-                self._close(task, m.Done(task.key, self._replica, reason))
+                times = (task.began, task.first_output or time.time(), time.time())
+                self._close(task, m.Done(task.key, self._replica, reason, times, task.job.prompt_tokens))
             case Failed(message, traceback):
                 self._close(task, m.Failure(task.key, self._replica, _printable(message), _printable(traceback)))
 
@@ -203,11 +234,13 @@ class Worker:
                     limit = self._request_bytes >> 20
                     raise RequestError(f"port '{port}' carried more than {limit} MiB, the graph's `limits.request_mib`")
                 task.job.paused |= sender.blocked
+                if task.first_output is None and size(data):
+                    task.first_output = time.time()
 
     def _close(self, task: _Task, last: m.Done | m.Failure) -> None:
         del self._tasks[task.key], self._by_job[task.job]
         self._with_input.pop(task, None)
-        task.job.done = True
+        task.job.done = self._has_news = True
         try:
             self._stage.remove(task.job)
         except Exception:

@@ -2,7 +2,7 @@
 
 from .contract import Gauges, Job, Settings, Setup, Stage
 from .errors import RequestError, SetupError
-from .functions import per_piece
+from .functions import per_piece, resumable
 from .payloads import Audio, Embedding, Frames, Hidden, HiddenAsk, Probe, Scores, Tokens, Transcripts
 from .request import Request
 
@@ -25,4 +25,5 @@ __all__ = [
     "Tokens",
     "Transcripts",
     "per_piece",
+    "resumable",
 ]

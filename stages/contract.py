@@ -28,6 +28,7 @@ class Setup:
     gpus: float = 0
     threads: int = 1
     inputs: frozenset[str] = frozenset()  # the input ports that the graph connects
+    outputs: frozenset[str] = frozenset()  # and the output ports
 
 
 class Emitted(NamedTuple):
@@ -70,6 +71,7 @@ class Job:
     journal: Sequence[Any] = ()  # what earlier attempts recorded
     paused: bool = False  # a reader is behind: leave this job out of steps
     done: bool = False
+    prompt_tokens: int | None = None  # a stage may set this, for the result
     outbox: list[tuple["Job", Action]] = field(default_factory=list, repr=False)  # the worker's, not the stage's
 
     def emit(self, port: str, data: Any) -> None:
@@ -147,7 +149,7 @@ class Stage:
         return ()
 
     def gauges(self) -> Gauges:
-        """Called after each step that did work, so keep it cheap."""
+        """Asked about twice a second while it works."""
         return Gauges()
 
     def add(self, job: Job) -> None:

@@ -17,11 +17,18 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _PORT_NAMES: dict[Any, str] = {str: "text", Audio: "audio", Frames: "frames", Tokens: "tokens"}
 _PER_PIECE: WeakSet[Callable[..., Any]] = WeakSet()
+_RESUMABLE: WeakSet[Callable[..., Any]] = WeakSet()
 
 
 def per_piece(function: F) -> F:
     """Call the function for each piece of its one input as it arrives, and not once for the whole."""
     _PER_PIECE.add(function)
+    return function
+
+
+def resumable(function: F) -> F:
+    """Promise that the same input gives the same output, so that its requests may start again after a crash."""
+    _RESUMABLE.add(function)
     return function
 
 
@@ -47,7 +54,7 @@ class _FunctionStage(Stage):
 
     def __init__(self, setup: Setup) -> None:
         target = type(self).target
-        self.function = target(**msgspec.structs.asdict(setup.options)) if inspect.isclass(target) else target
+        self.function: Any = target(**msgspec.structs.asdict(setup.options)) if inspect.isclass(target) else target
         self.calls: dict[Job, _Call] = {}
 
     def add(self, job: Job) -> None:
@@ -154,6 +161,7 @@ def as_stage(target: Any) -> type[Stage]:
         "target": target,
         "signature": signature,
         "piecewise": piecewise,
+        "resumable": target in _RESUMABLE or function in _RESUMABLE,
         "inputs": signature.inputs,
         "outputs": {_PORT_NAMES.get(returns, "out"): returns},
         "Options": msgspec.defstruct("Options", options, bases=(Settings,), kw_only=True),

@@ -2,10 +2,12 @@
 
 import contextlib
 import logging
+import math
 import secrets
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import zmq
 
@@ -23,17 +25,56 @@ def new_secret() -> str:
     return zmq.curve_keypair()[1].decode()
 
 
+class Poller:
+    """Calls a function for each socket or descriptor that has something to read."""
+
+    def __init__(self) -> None:
+        self._poller = zmq.Poller()
+        self._handlers: dict[Any, Callable[[], None]] = {}
+
+    def add(self, source: zmq.Socket[bytes] | int, handler: Callable[[], None]) -> None:
+        self._poller.register(source, _POLLIN)
+        self._handlers[source] = handler
+
+    def remove(self, source: zmq.Socket[bytes]) -> None:
+        self._poller.unregister(source)
+        del self._handlers[source]
+
+    def poll(self, seconds: float | None) -> None:
+        milliseconds = None if seconds is None else math.ceil(min(max(seconds, 0), 1e6) * 1000)
+        for source, _ in self._poller.poll(milliseconds):
+            if handler := self._handlers.get(source):  # an earlier handler may have removed it
+                handler()
+
+
 class _Peer(NamedTuple):
     socket: zmq.Socket[bytes]
+    monitor: zmq.Socket[bytes] | None
     address: Address
     shares_memory: bool
 
 
 class Endpoint:
-    """Sending never blocks: credits bound each request's traffic, so the sockets need no limit of their own."""
+    """Sending never blocks: credits bound each request's traffic, so the sockets need no limit of their own.
 
-    def __init__(self, folder: Path, node: str, secret: str, host: str | None = None) -> None:
-        """Listen in `folder`, which should be private, and with `host` also on TCP, for other nodes."""
+    Heartbeats are ZMQ's own. Its I/O thread answers them without the GIL, so no load or step can be taken for a freeze.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        node: str,
+        secret: str,
+        host: str | None = None,
+        heartbeat_seconds: float = 10,
+        poller: Poller | None = None,
+        on_lost: Callable[[str], None] = lambda _: None,
+    ) -> None:
+        """Listen in `folder`, which should be private, and with `host` also on TCP, for other nodes.
+
+        `poller` calls `on_lost` with a watched peer's name when its connection breaks, or falls silent.
+        """
+        self._heartbeat_seconds, self._poller, self._on_lost = heartbeat_seconds, poller or Poller(), on_lost
         self._context = zmq.Context()
         self._context.setsockopt(zmq.LINGER, 0)
         self._context.setsockopt(zmq.SNDHWM, 0)
@@ -59,12 +100,14 @@ class Endpoint:
             tcp = self.inbox.getsockopt_string(zmq.LAST_ENDPOINT)
         self.address = Address(node, f"ipc://{self._path}", tcp, self.arena.id if self.arena else None)
 
-    def connect(self, name: str, address: Address) -> None:
+    def connect(self, name: str, address: Address, *, watch: bool = False) -> None:
+        """A peer on another node is always watched: a TCP connection can break, and lose messages, as both live."""
         if name in self._peers and self._peers[name].address == address:
             return
         self.disconnect(name)
         socket = self._context.socket(zmq.PUSH)
         local = address.node == self.address.node
+        monitor = self._watch(name, socket) if watch or not local else None
         if local:
             socket.connect(address.ipc)
         elif address.tcp:
@@ -76,7 +119,26 @@ class Endpoint:
         else:
             raise ValueError(f"{name} is on another node and does not listen on TCP")
         # If we can map its arena then it can map ours: that takes the same user and pid namespace.
-        self._peers[name] = _Peer(socket, address, bool(local and address.arena and Attached.works(address.arena)))
+        self._peers[name] = _Peer(
+            socket, monitor, address, bool(local and address.arena and Attached.works(address.arena))
+        )
+
+    def _watch(self, name: str, socket: zmq.Socket[bytes]) -> zmq.Socket[bytes]:
+        interval = self._heartbeat_seconds * 1000 / 10
+        socket.setsockopt(zmq.HEARTBEAT_IVL, int(interval))
+        socket.setsockopt(zmq.HEARTBEAT_TIMEOUT, int(8 * interval))  # so that the whole limit is never passed
+        socket.setsockopt(zmq.HANDSHAKE_IVL, int(9 * interval))
+        socket.setsockopt(zmq.CONNECT_TIMEOUT, int(9 * interval))
+        events = zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED
+        monitor = socket.get_monitor_socket(events, f"inproc://{secrets.token_hex(8)}")
+
+        def report() -> None:
+            while monitor.poll(0):
+                monitor.recv_multipart()
+            self._on_lost(name)
+
+        self._poller.add(monitor, report)
+        return monitor
 
     def connect_only(self, addresses: dict[str, Address]) -> None:
         for name in self._peers.keys() - addresses.keys():
@@ -87,6 +149,10 @@ class Endpoint:
     def disconnect(self, name: str) -> None:
         """Forget a peer that has died, with whatever was on its way there."""
         if peer := self._peers.pop(name, None):
+            if peer.monitor:
+                self._poller.remove(peer.monitor)
+                peer.socket.disable_monitor()
+                peer.monitor.close()
             peer.socket.close()
             if self.arena:
                 self.arena.forget(name)
@@ -119,6 +185,9 @@ class Endpoint:
         return None
 
     def close(self, linger_ms: int = 0) -> None:
+        for peer in self._peers.values():
+            if peer.monitor:  # ZMQ's I/O thread would block on an event that nobody can read
+                peer.socket.disable_monitor()
         self._context.destroy(linger=linger_ms)
         self._path.unlink(missing_ok=True)
         if self.arena:

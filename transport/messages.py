@@ -1,7 +1,7 @@
 """Every message that crosses between a pipeline's processes.
 
 A `key` names one attempt at one request. The driver counts keys up and starts them in order, so a worker can tell a
-message that overtook its `Start` (a higher key than any it has started) from a stale one (a lower key it does not hold).
+message that overtook its `Start` (a higher key than any it has started) from a stale one (a lower one that is over).
 
 `behind` says how long each stage's journal must be before the driver may act on the message.
 """
@@ -89,6 +89,8 @@ class Done(_Message, frozen=True):
     key: int
     replica: str
     reason: str
+    times: tuple[float, float, float] = (0, 0, 0)  # since the epoch: its start, first output and end
+    prompt_tokens: int | None = None
 
 
 class Failure(_Message, frozen=True):
@@ -98,11 +100,32 @@ class Failure(_Message, frozen=True):
     traceback: str | None  # None when the request is at fault
 
 
-class Ready(_Message, frozen=True):
+class Hello(_Message, frozen=True):
+    """A replica's first message, before it loads its stage."""
+
     replica: str
     address: Address
     pid: int
+    born: float  # the process's start time, since pids are reused
+
+
+class Ready(_Message, frozen=True):
+    replica: str
     asks: dict[str, Any]
+    voices: list[str]
+
+
+class Stats(_Message, frozen=True):
+    replica: str
+    steps: int
+    step_seconds: float
+    shared_blocks: int
+    gauges: dict[str, Any]
+
+
+class LostLink(_Message, frozen=True):
+    replica: str
+    peer: str
 
 
 class Peers(_Message, frozen=True):
@@ -113,4 +136,8 @@ class Shutdown(_Message, frozen=True):
     pass
 
 
-Message = Data | End | Credit | Start | Abort | Record | Done | Failure | Ready | Peers | Shutdown
+Message = (
+    (Data | End | Credit)  # along an edge
+    | (Start | Abort | Peers | Shutdown)  # from the driver
+    | (Record | Done | Failure | Hello | Ready | Stats | LostLink)  # to the driver
+)
