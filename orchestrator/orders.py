@@ -14,6 +14,7 @@ from .local_files import read_files
 from .stages import Request, RequestError
 from .stages.errors import suggest
 from .transport.messages import Data
+from .transport.tensors import is_tensor
 from .transport.wire import Encoder, Unsendable
 from .validation import Invalid, convert
 
@@ -107,6 +108,9 @@ def _copy(name: str, value: Any, depth: int = 0) -> Any:
 
 def _check_sendable(graph: Graph, fields: dict[str, Any]) -> None:
     extras = {f"additional_information.{key}": item for key, item in fields.get("additional_information", {}).items()}
+    for name, item in extras.items():
+        if not (isinstance(item, list) or is_tensor(item)):
+            raise RequestError(f"{ascii(f'`{name}`')[1:-1]} must be a tensor or a list, not {type(item).__name__}")
     encoder, size = Encoder(), 0
     for name, value in {**fields, "additional_information": list(extras), **extras}.items():
         try:

@@ -1,19 +1,27 @@
 """The `thinker` stage: a language model that streams text, tokens and hidden states."""
 
-from typing import Annotated, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
 from .contract import Setup, Stage
+from .errors import SetupError
 from .options import Count, EngineOptions, SamplingParams
-from .payloads import Hidden, Probe, Tokens, Transcripts
+from .payloads import Hidden, HiddenAsk, Probe, Tokens, Transcripts
+from .vllm.release import starting_vllm, wants_vllm
 
 StopString = Annotated[str, Meta(min_length=1, max_length=256)]
+Layers = Annotated[tuple[int, ...], Meta(min_length=1)]
 
 
 class ThinkerOptions(EngineOptions, frozen=True):
-    engine: Literal["auto", "native"] = "auto"
-    hidden_layers: Annotated[tuple[int, ...], Meta(min_length=1)] = (-1,)  # for a reader of `hidden` that does not ask
+    engine: Literal["auto", "native", "vllm"] = "auto"  # auto: vLLM on a GPU where it is installed
+    hidden_layers: Layers = (-1,)  # for a reader of `hidden` that does not ask
+    # For vLLM alone.
+    engine_args: dict[str, Any] = {}
+    extract_layers: Layers | None = None  # None: `hidden_layers`, and the layer that the model's own talker reads
+    loras: dict[str, str] = {}  # by the name that a request gives, a folder or a hub name
 
 
 class ThinkerParams(SamplingParams, frozen=True):
@@ -27,7 +35,7 @@ class ThinkerParams(SamplingParams, frozen=True):
 
 
 class Thinker(Stage):
-    inputs = {"text": str, "transcripts": Transcripts}
+    inputs = {"text": str, "transcripts": Transcripts, "hidden": Hidden, "prompt_embeds": Any}
     optional = frozenset(inputs)
     outputs = {"text": str, "tokens": Tokens, "hidden": Hidden, "probe": Probe}
     Options = ThinkerOptions
@@ -38,6 +46,16 @@ class Thinker(Stage):
 
     @classmethod
     def load(cls, setup: Setup) -> Stage:
+        if len(prompts := sorted(setup.inputs & {"text", "hidden", "prompt_embeds"})) > 1:
+            raise SetupError(f"its inputs {' and '.join(prompts)} are each a whole prompt. Connect only one.")
+        if wants_vllm(setup):
+            with starting_vllm():
+                from .vllm.thinker import VllmThinker
+
+                return VllmThinker(setup)
         from .thinking.native import NativeThinker
 
         return NativeThinker(setup)
+
+    def asks(self) -> Mapping[str, Any]:
+        return {"hidden": HiddenAsk([-1])}

@@ -32,6 +32,10 @@ class InputProcessor:
         request = job.request
         if "text" in job.inputs:
             return self._from_text(job, join(received["text"] or [""]))
+        if "hidden" in job.inputs:  # another reader's layers may come too, but the last is always the one asked for
+            return self._from_pieces("hidden", [piece.states[:, -1] for piece in received["hidden"]])
+        if "prompt_embeds" in job.inputs:
+            return self._from_pieces("prompt_embeds", received["prompt_embeds"])
         if request.prompt_embeds is not None:
             return Draft(embeds=self._checked_embeds(request.prompt_embeds))
         if request.token_ids is not None:
@@ -43,6 +47,11 @@ class InputProcessor:
         if "transcripts" in job.inputs:
             turns = _transcribed(turns, [text for piece in received["transcripts"] for text in piece.texts])
         return self._from_turns(job, turns)
+
+    def _from_pieces(self, port: str, pieces: list[Any]) -> Draft:
+        if not pieces:
+            raise RequestError(f"nothing came on the input `{port}`, so there is no prompt")
+        return Draft(embeds=torch.cat([self._checked_embeds(piece, f"the input `{port}`") for piece in pieces]))
 
     def _from_text(self, job: Job, text: str) -> Draft:
         if not text.strip():
@@ -69,8 +78,8 @@ class InputProcessor:
                 raise RequestError(f"`token_ids[{index}]` is {id}, but ids run from 0 to {self._vocabulary - 1}")
         return list(ids)
 
-    def _checked_embeds(self, given: Any) -> Tensor:
-        wanted = f"`prompt_embeds` must be a floating-point tensor of shape (length, {self._width})"
+    def _checked_embeds(self, given: Any, field: str = "`prompt_embeds`") -> Tensor:
+        wanted = f"{field} must be a floating-point tensor of shape (length, {self._width})"
         try:
             embeds = given if isinstance(given, Tensor) else torch.tensor(np.asarray(given))
         except (TypeError, ValueError):
@@ -78,7 +87,7 @@ class InputProcessor:
         if embeds.ndim != 2 or embeds.shape[1] != self._width or not len(embeds) or not embeds.is_floating_point():
             raise RequestError(f"{wanted}, not {embeds.dtype} {tuple(embeds.shape)}")
         if not embeds.float().isfinite().all():
-            raise RequestError("`prompt_embeds` holds NaN or infinity")
+            raise RequestError(f"{field} holds NaN or infinity")
         return embeds.detach()
 
 

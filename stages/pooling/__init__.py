@@ -1,0 +1,1 @@
+"""The pooler's batching, and its backend for machines without vLLM."""

@@ -1,0 +1,96 @@
+"""One vLLM engine, stepped by its stage."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from vllm import EngineArgs, LLMEngine
+from vllm.exceptions import VLLMClientError
+from vllm.platforms import current_platform
+from vllm.v1.metrics.loggers import StatLoggerBase
+
+from ..contract import Gauges, Setup
+from ..errors import RequestError, SetupError
+from .arguments import engine_arguments
+
+
+class _Meter(StatLoggerBase):
+    def __init__(self, vllm_config: Any = None, engine_index: int = 0) -> None:
+        self.gauges = Gauges(0)
+        self.preemptions = self.prefix_hits = 0
+
+    def record(self, scheduler_stats: Any, iteration_stats: Any, *_: Any, **__: Any) -> None:
+        if stats := scheduler_stats:
+            self.gauges = Gauges(stats.num_running_reqs, stats.num_waiting_reqs, stats.kv_cache_usage)
+            self.prefix_hits += stats.prefix_cache_stats.hits
+        if iteration_stats:
+            self.preemptions += iteration_stats.num_preempted_reqs
+
+    def log_engine_initialized(self) -> None:
+        pass
+
+
+class Engine:
+    def __init__(self, setup: Setup, defaults: Mapping[str, Any], fixed: Mapping[str, Any]) -> None:
+        if (current_platform.device_type or "cuda") != setup.device:
+            advice = "Give the stage `gpus: 1`" if setup.device == "cpu" else "Install the makers' `vllm`"
+            raise SetupError(
+                f"the stage is on the {setup.device} device, which this build of vLLM does not run on. "
+                f"{advice}, or set `engine: native`."
+            )
+        if torch.get_num_threads() != setup.threads:
+            torch.set_num_threads(setup.threads)
+        known = [field.name for field in dataclasses.fields(EngineArgs)]
+        self.arguments = engine_arguments(setup, known, defaults, fixed)
+        self.meter = meter = _Meter()
+        self.llm = LLMEngine.from_engine_args(EngineArgs(**self.arguments), stat_loggers=[lambda *_, **__: meter])
+        self.config = self.llm.model_config
+        self._names = map(str, itertools.count())
+
+    def render(self, prompt: dict[str, Any]) -> dict[str, Any]:
+        """A prompt as the engine takes it, with the placeholders of its sounds and pictures expanded."""
+        try:
+            rendered: dict[str, Any] = self.llm.renderer.render_cmpl([prompt])[0]
+        except (VLLMClientError, ValueError) as error:
+            raise RequestError(f"vLLM refuses the prompt: {error}") from None
+        return rendered
+
+    def new_name(self) -> str:
+        return next(self._names)
+
+    def add(self, name: str, rendered: dict[str, Any], params: Any, priority: int = 0, lora: Any = None) -> None:
+        try:
+            self.llm.add_request(name, rendered, params, lora_request=lora, priority=priority)
+        except (VLLMClientError, ValueError) as error:
+            raise RequestError(f"vLLM refuses the request: {error}") from None
+
+    def abort(self, name: str) -> None:
+        """Frees its blocks at once. A request that has ended is ignored."""
+        self.llm.abort_request([name])
+        if not self.busy:
+            self.step()  # the workers and the meter hear of the end only in a step, and none would follow
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.llm.has_unfinished_requests())
+
+    def step(self) -> list[Any]:
+        outputs: list[Any] = _or_exit(self.llm.step)
+        return outputs
+
+    def ask_workers(self, function: Callable[[Any], Any]) -> Any:
+        """The first worker's answer."""
+        return _or_exit(lambda: self.llm.collective_rpc(function)[0])
+
+    def close(self) -> None:
+        self.llm.engine_core.shutdown()
+
+
+def _or_exit(call: Callable[[], Any]) -> Any:
+    """vLLM cannot go on after a failed step. So the replica ends, and its requests resume on a new one."""
+    try:
+        return call()
+    except Exception as error:
+        raise SystemExit(f"vLLM failed in a step: {type(error).__name__}: {error}") from error

@@ -1,0 +1,242 @@
+"""The thinker on vLLM. vLLM only samples ids: the prompt, the text and the end are decided as on the native engine."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+import vllm
+from torch import Tensor
+from vllm.sampling_params import RequestOutputKind
+
+from ..contract import Gauges, Job, Setup
+from ..errors import RequestError, SetupError
+from ..models.checkpoint import Checkpoint, Weights
+from ..models.tokenizer import Tokenizer
+from ..payloads import Prompt
+from ..request import Request
+from ..thinker import ThinkerParams
+from ..thinking.base import BaseThinker
+from ..thinking.family import OMNI, end_tokens, sampling_for
+from ..thinking.prompts import Draft, InputProcessor
+from ..thinking.reply import HiddenFeed, Reply
+from .adapters import Adapters
+from .connector import ask_for_rows, extraction_arguments
+from .engine import Engine
+from .hidden import Extraction
+from .release import check_version
+
+if TYPE_CHECKING:
+    from .omni import OmniMedia
+
+_CLONES_LAYER_ZERO = (0, 35)
+
+
+class _AnyCheckpoint(Checkpoint):
+    """vLLM reads the weights, so they may be quantised."""
+
+    def json(self, name: str, *, required: bool = False) -> dict[str, Any]:
+        content = super().json(name, required=required)
+        content.pop("quantization_config", None)
+        return content
+
+
+@dataclass
+class _Run:
+    job: Job
+    prompt_length: int
+    reply: Reply
+    feed: HiddenFeed | None
+
+    @property
+    def inputs(self) -> int:
+        """How many positions are known to have a hidden state. The last token is no input yet."""
+        return self.prompt_length + len(self.reply.tokens) - 1
+
+    @property
+    def over(self) -> bool:
+        return self.reply.reason is not None and not (self.feed and self.feed.wants(self.inputs))
+
+
+class VllmThinker(BaseThinker):
+    def __init__(self, setup: Setup) -> None:
+        assert setup.model
+        options = setup.options
+        if "probe" in setup.outputs:
+            raise SetupError("the `probe` port shows the native engine's steps. Set `engine: native`.")
+        if options.cache_tokens:
+            raise SetupError("`cache_tokens` is for the native engine. Size vLLM's cache with `memory_gib`.")
+        self._checkpoint = _AnyCheckpoint(setup.model)
+        weights = Weights(self._checkpoint, torch.device("cpu"), torch.float32, options.weights == "random")
+        self._tokenizer = Tokenizer(weights)
+        self._ends = end_tokens(self._checkpoint, self._tokenizer.end_token)
+        self._adapters = Adapters(options.loras)
+        self._extraction = Extraction(setup, weights) if "hidden" in setup.outputs else None
+        self._media: OmniMedia | None = None
+        self._runs: dict[str, _Run] = {}
+        self._names: dict[Job, str] = {}
+
+        defaults = self._defaults(options) | self._adapters.arguments(setup.device)
+        if self._checkpoint.model_type == OMNI:
+            from . import omni
+
+            self._media, defaults = omni.OmniMedia(self._checkpoint), defaults | omni.ARGUMENTS
+        self.engine = Engine(setup, defaults, self._fixed(setup))
+        self._adapters.load(self.engine, setup.device)
+        config = self.engine.config
+        self._vocabulary: int = config.get_vocab_size()
+        super().__init__(InputProcessor(self._tokenizer, self._vocabulary, config.get_hidden_size(), bool(self._media)))
+        self._try_out()
+
+    def _defaults(self, options: Any) -> dict[str, Any]:
+        longest = self._checkpoint.config.get("max_position_embeddings", options.context)
+        return {
+            "runner": "generate",
+            "load_format": "dummy" if options.weights == "random" else "auto",
+            "max_model_len": min(options.context, longest) if options.context else -1,  # -1: what the cache can hold
+            # With extraction, a decode row takes two positions of the budget.
+            "max_num_batched_tokens": options.prefill_chunk and max(options.prefill_chunk, 2 * options.max_batch),
+            "enable_prefix_caching": options.prefix_cache,
+            "enable_prompt_embeds": True,
+        }
+
+    def _fixed(self, setup: Setup) -> dict[str, Any]:
+        if self._extraction is None:
+            return {}
+        eager_gpu = setup.device == "cuda" and setup.options.engine_args.get("enforce_eager")
+        if eager_gpu and 0 in self._extraction.layers and check_version(vllm.__version__) < _CLONES_LAYER_ZERO:
+            raise SetupError("with `enforce_eager` on a GPU, this vLLM may overwrite hidden layer 0. Use vLLM 0.35.")
+        return extraction_arguments(self._extraction.layers)
+
+    def _try_out(self) -> None:
+        """One short request, so that an API which has changed fails the start and not a caller."""
+        job = Job(
+            request=Request(cache_salt="start-up"),
+            params=ThinkerParams(max_tokens=2, ignore_eos=True, logprobs=0),
+            seed=0,
+            wanted=frozenset(["hidden"] if self._extraction else []),
+            asks={"hidden": [{"layers": self._extraction.layers}]} if self._extraction else {},
+        )
+        self.begin(job, Draft([0, 1]))
+        run = self._runs[self._names[job]]
+        try:
+            while not job.done and self.step():
+                pass
+            self.remove(job)
+        except SystemExit as error:
+            raise SetupError(f"a first request did not run on vLLM {vllm.__version__}. {error}") from error
+        if not run.over:
+            raise SetupError(f"a first request got no tokens or no hidden states from vLLM {vllm.__version__}")
+
+    def gauges(self) -> Gauges:
+        return self.engine.meter.gauges
+
+    def close(self) -> None:
+        self.engine.close()
+
+    def remove(self, job: Job) -> None:
+        super().remove(job)
+        if (name := self._names.pop(job, None)) is not None:
+            del self._runs[name]
+            self.engine.abort(name)
+
+    def begin(self, job: Job, draft: Draft) -> None:
+        lora = self._adapters.choose(job.params.lora)
+        earlier = [id for entry in job.journal for id in entry.ids]
+        # Without the last token, until the journal shows that the reply goes on. vLLM refuses a full context.
+        rendered, prompt = self._render(job, draft, earlier[:-1])
+        length = len(prompt.ids) if draft.embeds is None else len(draft.embeds)
+        limit = self._fit(length, job.params.max_tokens)
+        feed = None
+        if self._extraction:
+            feed = HiddenFeed(job, prompt.ids, length, self._extraction.depth, self._extraction.default)
+            self._extraction.check(feed.layers)
+        elif "hidden" in job.wanted:
+            raise RequestError("vLLM was started without hidden states, since the graph does not read `hidden`")
+        run = _Run(job, length, Reply(job, prompt, self._tokenizer, self._ends, limit), feed)
+        if run.over:
+            assert run.reply.reason
+            job.finish(run.reply.reason)
+            return
+        if earlier and not run.reply.reason:
+            rendered, _ = self._render(job, draft, earlier)
+        name = self.engine.new_name()
+        self.engine.add(name, rendered, self._sampling(run, name, limit), job.request.priority, lora)
+        self._runs[name], self._names[job] = run, name
+
+    def step(self) -> bool:
+        # A paused job runs on: vLLM cannot hold one request back. Its `max_tokens` bounds what piles up.
+        if not self.engine.busy:
+            return False
+        outputs = self.engine.step()
+        for output in outputs:
+            self._take_tokens(self._runs[output.request_id], output.outputs[0])
+        if self._extraction and any(run.feed and run.feed.published < run.feed.end for run in self._runs.values()):
+            for name, start, states in self._extraction.rows(self.engine):
+                self._take_states(self._runs[name], start, states)
+        for output in outputs:
+            run = self._runs[output.request_id]
+            if run.over:
+                assert run.reply.reason
+                run.job.finish(run.reply.reason)
+            elif output.finished:
+                run.job.fail(RuntimeError(f"vLLM ended the request early: {output.outputs[0].finish_reason}"))
+        return True
+
+    def _take_tokens(self, run: _Run, completion: Any) -> None:
+        for index, token in enumerate(completion.token_ids):
+            if run.reply.reason is None:
+                top = completion.logprobs and {id: each.logprob for id, each in completion.logprobs[index].items()}
+                run.reply.push(token, top)
+
+    def _take_states(self, run: _Run, start: int, states: Tensor) -> None:
+        assert self._extraction and run.feed
+        states = states[: max(0, run.inputs - start)]  # without a draft that was not taken, or one past the end
+        if start > run.feed.published:
+            run.job.fail(RuntimeError(f"vLLM skipped the hidden state of position {run.feed.published}"))
+        elif run.feed.wants(start + len(states)):
+            run.feed.publish(start, self._extraction.layers, states)
+
+    def _render(self, job: Job, draft: Draft, earlier: list[int]) -> tuple[dict[str, Any], Prompt]:
+        prompt: dict[str, Any] = {"prompt_token_ids": draft.ids + earlier}
+        if job.request.cache_salt is not None:
+            prompt["cache_salt"] = repr(job.request.cache_salt)  # vLLM takes an empty one for none
+        if draft.media:
+            assert self._media
+            return self._media.render(self.engine, draft, prompt)
+        length = len(draft.ids if draft.embeds is None else draft.embeds)
+        self._fit(length, job.params.max_tokens)
+        if draft.embeds is not None:
+            embeds = draft.embeds.to("cpu", self.engine.config.dtype)
+            prompt["prompt_embeds"] = torch.cat([embeds, embeds.new_zeros(len(earlier), embeds.shape[1])])
+            # The mixed form, even with no earlier tokens: extraction kills the engine on a prompt without ids.
+            prompt["prompt_token_ids"] = [0] * length + earlier
+            prompt["prompt_is_token_ids"] = [False] * length + [True] * len(earlier)
+        return self.engine.render(prompt), Prompt(draft.ids)
+
+    def _fit(self, length: int, asked: int | None) -> int:
+        context: int = self.engine.config.max_model_len
+        room = context - length
+        if room < (asked or 1):
+            more = f" and `max_tokens` is {asked}" if asked and room > 0 else ""
+            raise RequestError(
+                f"the prompt takes {length} positions{more}, but only {context} fit: the least of the model's "
+                "context, the stage's `context`, and its cache (`memory_gib`)"
+            )
+        return asked or room
+
+    def _sampling(self, run: _Run, name: str, limit: int) -> Any:
+        job, done = run.job, len(run.reply.tokens)
+        sampling = sampling_for(self._checkpoint, job.params)
+        return vllm.SamplingParams(
+            temperature=0 if sampling.greedy else sampling.temperature,
+            top_k=min(sampling.top_k, self._vocabulary),
+            top_p=sampling.top_p,
+            repetition_penalty=sampling.repetition_penalty,
+            seed=None if sampling.greedy else (job.seed + done) % 2**63,  # a resumed reply must not repeat its draws
+            max_tokens=1 if run.reply.reason else limit - done,  # a finished reply needs only its hidden states
+            logprobs=job.params.logprobs,
+            ignore_eos=True,
+            detokenize=False,
+            output_kind=RequestOutputKind.DELTA,
+            extra_args=ask_for_rows(name, run.feed.end) if run.feed and run.feed.end else None,
+        )
