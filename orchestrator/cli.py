@@ -42,6 +42,12 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _port(text: str) -> int:
+    if not text.isdecimal() or int(text) > 65535:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a port, from 0 to 65535")
+    return int(text)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("omni-orchestrate", description="Serve models that listen, think and speak.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -70,6 +76,27 @@ def _parser() -> argparse.ArgumentParser:
     for name in ("voice", "language", "instructions", "seed"):
         run.add_argument(f"--{name}", type=int if name == "seed" else str, help="for requests that give none")
     run.set_defaults(command=_run)
+
+    serve = commands.add_parser("serve", parents=[graph], help="answer over HTTP, as OpenAI's API does")
+    serve.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
+    serve.add_argument("--port", type=_port, default=8000, help="0 takes a free one (default: 8000)")
+    serve.add_argument(
+        "--api-key",
+        default=os.environ.get("OMNI_ORCHESTRATE_API_KEY"),
+        metavar="KEY",
+        help="what every /v1 route then needs (default: $OMNI_ORCHESTRATE_API_KEY)",
+    )
+    serve.add_argument(
+        "--drain-seconds",
+        type=_positive,
+        default=30,
+        metavar="N",
+        help="how long running requests may go on after SIGTERM (default: 30)",
+    )
+    serve.add_argument("--log-prompts", action="store_true", help="log prompts, and errors that may quote them")
+    serve.set_defaults(command=_serve)
+    for command in (run, serve):
+        command.add_argument("--trace", metavar="FILE", help="write each request's timeline, for Perfetto to open")
     return parser
 
 
@@ -98,15 +125,9 @@ def _init(arguments: argparse.Namespace) -> int:
 
 def _check(arguments: argparse.Namespace) -> int:
     from .keeper import ray_address
-    from .placement import Capacity, describe, local_capacity, place
+    from .placement import preview
 
-    graph, machine = _load(arguments), local_capacity()
-    if arguments.gpus is not None:
-        machine = Capacity(float("inf"), max(0, arguments.gpus))
-    elif ray_address():
-        machine = Capacity(float("inf"), 2**20)
-        print("RAY_ADDRESS is set, so this assumes as many GPUs as the graph asks for.", file=sys.stderr)
-    print(describe(graph, place(graph, [machine])))
+    print(preview(_load(arguments), arguments.gpus, on_cluster=bool(ray_address())))
     return 0
 
 
@@ -114,3 +135,10 @@ def _run(arguments: argparse.Namespace) -> int:
     from .job import Job
 
     return 1 if Job(arguments).run(_load(arguments)) else 0
+
+
+def _serve(arguments: argparse.Namespace) -> int:
+    from .server.command import serve
+
+    serve(_load(arguments), arguments)
+    return 0

@@ -1,0 +1,153 @@
+"""The routes."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator
+from dataclasses import asdict
+from importlib import metadata, resources
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+from fastapi import APIRouter, FastAPI, Request, Response, Security
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from fastapi.security import HTTPBearer
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.exceptions import HTTPException
+
+from ..stages import RequestError
+from . import chat, pooling, speech
+from .bodies import ChatBody, EmbeddingsBody, Failure, PoolingBody, SpeechBody
+from .failures import ApiError, explain, invalid_body
+from .gate import Gate
+from .offer import CHAT, CLASSIFY, EMBEDDINGS, SPEECH
+from .reply import JSON, SSE
+from .service import REMEMBERED, Service
+from .sound import MEDIA_TYPES, Encoder
+
+_PAGE_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_PAGE_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+}
+
+
+def make_app(service: Service, key: str | None) -> FastAPI:
+    @contextlib.asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        # No client should pay for the first thread, or for FFmpeg's first use.
+        await asyncio.to_thread(Encoder("mp3", 24000).push, np.zeros(2205, np.float32), 22050)
+        yield
+        await service.settle()
+
+    # FastAPI's own documentation pages load their scripts from another site.
+    version = metadata.version("omni-orchestrate")
+    app = FastAPI(title="omni-orchestrate", version=version, docs_url=None, redoc_url=None, lifespan=lifespan)
+    app.add_middleware(Gate, service=service, key=key)
+    for kind in (ApiError, RequestError, RequestValidationError, HTTPException):
+        app.add_exception_handler(kind, _refuse)
+    described = [Security(HTTPBearer(auto_error=False))] if key else []  # it is the gate that checks
+    failures: dict[int | str, dict[str, Any]] = {"4XX": {"model": Failure}, "5XX": {"model": Failure}}
+    app.include_router(_api(service), dependencies=described, responses=failures)
+    app.include_router(_operation(service))
+    app.include_router(_page(), include_in_schema=False)
+    return app
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    if isinstance(error, RequestValidationError):
+        return invalid_body(error.errors()).response()
+    if isinstance(error, HTTPException):
+        where = f"{request.method} {request.scope['path']}: " if error.status_code in (404, 405) else ""
+        return ApiError(where + error.detail, status=error.status_code).response(error.headers)
+    return explain(error).response()
+
+
+def _gives(*media_types: str) -> dict[int | str, dict[str, Any]]:
+    return {200: {"content": {media_type: {} for media_type in media_types}}}
+
+
+def _api(service: Service) -> APIRouter:
+    router, offer, created = APIRouter(), service.offer, int(time.time())
+
+    @router.post(SPEECH, response_class=Response, responses=_gives(*MEDIA_TYPES.values(), SSE))
+    async def create_speech(body: SpeechBody) -> Response:
+        return speech.speak(service, body)
+
+    @router.post(CHAT, responses=_gives(JSON, SSE))
+    async def create_chat_completion(body: ChatBody) -> Response:
+        return chat.complete(service, body)
+
+    @router.post(EMBEDDINGS)
+    async def create_embeddings(body: EmbeddingsBody) -> Response:
+        return pooling.embed(service, body)
+
+    @router.post(CLASSIFY)
+    async def classify(body: PoolingBody) -> Response:
+        return pooling.classify(service, body)
+
+    def model() -> dict[str, Any]:
+        usual = {"id": offer.name, "object": "model", "created": created, "owned_by": "omni-orchestrate"}
+        takes = {"routes": offer.routes, "voices": offer.voices, "takes_messages": offer.takes_messages}
+        return usual | takes | {"speaks": bool(offer.audio), "extra_outputs": offer.other_texts}
+
+    @router.get("/v1/models")
+    async def list_models() -> dict[str, Any]:
+        return {"object": "list", "data": [model()]}
+
+    @router.get("/v1/models/{name:path}")
+    async def get_model(name: str) -> dict[str, Any]:
+        """Any name stands for the one graph, as it does in a request."""
+        return model()
+
+    @router.get("/v1/timelines/{id}")
+    async def get_timeline(id: str) -> dict[str, Any]:
+        """A request's path through the stages, once it has ended. The id is its `x-request-id` header."""
+        if id not in service.timelines:
+            raise ApiError(f"none of the last {REMEMBERED} requests to end has this id", "id", status=404)
+        return service.timelines[id]
+
+    return router
+
+
+def _operation(service: Service) -> APIRouter:
+    router = APIRouter()
+
+    @router.get("/health")
+    async def health() -> dict[str, str]:
+        return {"status": "alive"}
+
+    @router.get("/ready", responses={503: {"description": "A stage has no working replica.", "content": {JSON: {}}}})
+    async def ready() -> Response:
+        replicas = await service.replicas()
+        working = {replica.stage for replica in replicas if replica.state == "ready"}
+        missing = [stage for stage in service.offer.graph.nodes if stage not in working]
+        body = {"ready": not missing, "waiting_for": missing, "replicas": [asdict(replica) for replica in replicas]}
+        return JSONResponse(body, 503 if missing else 200)
+
+    @router.get("/metrics", response_class=Response, responses=_gives("text/plain"))
+    async def metrics() -> Response:
+        return Response(service.metrics.render(await service.replicas()), media_type=CONTENT_TYPE_LATEST)
+
+    return router
+
+
+def _page() -> APIRouter:
+    """Read once, here, so that no request's path ever meets the file system."""
+    router, folder = APIRouter(), resources.files(__package__) / "page"
+    files = {file.name: file.read_bytes() for file in folder.iterdir() if PurePath(file.name).suffix in _PAGE_TYPES}
+
+    @router.get("/page/{name}")
+    async def file(name: str) -> Response:
+        if name not in files:
+            raise HTTPException(404)
+        return Response(files[name], headers=_PAGE_HEADERS, media_type=_PAGE_TYPES[PurePath(name).suffix])
+
+    @router.get("/")
+    async def index() -> Response:
+        return await file("index.html")
+
+    return router

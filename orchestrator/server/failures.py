@@ -1,0 +1,82 @@
+"""Every failure as OpenAI's clients expect it. They retry 429 and 5xx, so bad input is never one of those."""
+
+import json
+import logging
+import re
+import traceback
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from starlette.responses import Response
+
+from ..errors import OverloadedError, PipelineError, RequestTimeout, StageError
+from ..stages import RequestError
+
+log = logging.getLogger("omni_orchestrate.server")
+
+_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_USUAL_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
+
+
+class ApiError(Exception):
+    def __init__(self, message: str, param: str | None = None, *, status: int = 400, code: str | None = None) -> None:
+        super().__init__(message)
+        self.param, self.status, self.code = param, status, code
+
+    def body(self) -> dict[str, Any]:
+        kind = _TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+    def response(self, headers: Mapping[str, str] | None = None) -> Response:
+        # Escaped to ASCII, because a message may quote half of a surrogate pair.
+        headers = {**_USUAL_HEADERS.get(self.status, {}), **(headers or {})}
+        return Response(json.dumps(self.body()), self.status, headers, "application/json")
+
+
+def explain(error: BaseException) -> ApiError:
+    match error:
+        case ApiError():
+            return error
+        case RequestError():
+            return ApiError(str(error))
+        case OverloadedError():
+            return ApiError(str(error), status=429, code="overloaded")
+        case RequestTimeout():
+            return ApiError(str(error), status=504, code="timeout")
+        case StageError() if _headline(error) != str(error):
+            return ApiError(f"{_headline(error)}. The server's log has the traceback.", status=500, code="stage_failed")
+        case PipelineError():
+            return ApiError(str(error).partition("\n")[0], status=503, code="unavailable")
+    return ApiError(f"the server raised {type(error).__name__}. Its log has the traceback.", status=500)
+
+
+def for_the_log(error: BaseException, *, with_prompts: bool) -> str:
+    whole = str(error) if isinstance(error, PipelineError) else "".join(traceback.format_exception(error))
+    if with_prompts:
+        return whole
+    frames = re.findall(r'^  File ".*", line \d+, in .*$', whole, re.MULTILINE)
+    advice = ["  (--log-prompts adds the exception's message, which may quote a prompt)"] if frames else []
+    return "\n".join([_headline(error), *frames, *advice])
+
+
+def _headline(error: BaseException) -> str:
+    """Without an exception's own message, which may quote the prompt of any request in the batch."""
+    if not isinstance(error, PipelineError):
+        return type(error).__name__
+    return re.sub(r"( raised \w+):.*|\n.*", lambda match: match[1] or "", str(error), count=1, flags=re.DOTALL)
+
+
+def invalid_body(errors: Sequence[Mapping[str, Any]]) -> ApiError:
+    """One of pydantic's errors. It reports each member of a union, and the deepest is the one that was meant."""
+    error = max(errors, key=lambda error: (len(error["loc"]), not error["type"].endswith("_type")))
+    if error["type"] == "json_invalid":
+        return ApiError(f"the body is not JSON: {error['ctx']['error']}, at character {error['loc'][-1]}")
+    # Besides fields and indices, a location names members of unions, such as "str" and "list[Part]".
+    steps = [
+        f"[{step}]" if isinstance(step, int) else f".{step}"
+        for step in error["loc"][1:]
+        if isinstance(step, int) or re.fullmatch(r"(?!(str|int|float|bool)$)[a-z_0-9]+", step)
+    ]
+    if not (param := "".join(steps).removeprefix(".")):
+        return ApiError("the body must be a JSON object, sent with `Content-Type: application/json`")
+    return ApiError(f"`{param}`: {error['msg']}", param)

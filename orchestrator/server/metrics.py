@@ -1,0 +1,81 @@
+"""What /metrics says."""
+
+from collections.abc import Iterator, Sequence
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from ..results import Replica
+
+_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.15, 0.2, 0.3, 0.5, 0.75, 1, 1.5, 2, 3, 5, 10, 30, 60, 120)
+_FACTORS = (0.01, 0.025, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1, 1.5, 2, 5, 10)
+
+
+class Metrics(Collector):
+    def __init__(self) -> None:
+        self._registry = CollectorRegistry()
+        self._replicas: Sequence[Replica] = ()
+        self._registry.register(self)
+        self.requests = Counter(
+            "omni_requests",
+            "Requests that were given to the graph, by HTTP status. 499 means that the client left.",
+            ["route", "status"],
+            registry=self._registry,
+        )
+        self.duration = self._histogram("request_seconds", "From a request's start to its last output.", _SECONDS)
+        self.first_audio = self._histogram(
+            "time_to_first_audio_seconds", "From a request's start to its first audio.", _SECONDS
+        )
+        self.real_time_factor = self._histogram(
+            "real_time_factor", "Seconds that a finished request took, for each second of its audio.", _FACTORS
+        )
+        self.gaps = self._histogram(
+            "playback_gap_seconds", "Each silence in a player that starts at the first audio, unbuffered.", _SECONDS
+        )
+
+    def _histogram(self, name: str, meaning: str, buckets: Sequence[float]) -> Histogram:
+        return Histogram(f"omni_{name}", meaning, buckets=buckets, registry=self._registry)
+
+    def render(self, replicas: Sequence[Replica]) -> bytes:
+        self._replicas = replicas
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        gauge, counter, replicas = GaugeMetricFamily, CounterMetricFamily, self._replicas
+        for kind, name, meaning, values in (
+            (gauge, "ready", "1 while the replica works.", [float(r.state == "ready") for r in replicas]),
+            (gauge, "active_requests", "Requests that it holds.", [r.active_requests for r in replicas]),
+            (gauge, "queued_requests", "Requests that wait for a slot in it.", [r.queued for r in replicas]),
+            (gauge, "batch_size", "Requests in its last step.", [r.batch_size for r in replicas]),
+            (gauge, "cache_use_ratio", "The share of its cache in use.", [r.cache_use for r in replicas]),
+            (counter, "steps", "Steps that it has run.", [r.steps for r in replicas]),
+            (counter, "step_seconds", "Time that it has spent in steps.", [r.step_seconds for r in replicas]),
+            (counter, "restarts", "Times that it was respawned.", [r.restarts for r in replicas]),
+        ):
+            family = kind(f"omni_stage_{name}", meaning, labels=["stage", "replica"])
+            for replica, value in zip(replicas, values, strict=True):
+                family.add_metric([replica.stage, str(replica.index)], value)
+            yield family
+
+
+class Playback:
+    """A listener who plays one request's audio as it comes. Times are seconds from the request's start."""
+
+    def __init__(self, metrics: Metrics) -> None:
+        self._metrics = metrics
+        self.seconds = 0.0
+        self._runs_dry: float | None = None
+
+    def hear(self, now: float, seconds: float) -> None:
+        if self._runs_dry is None:
+            self._metrics.first_audio.observe(now)
+        elif now > self._runs_dry:
+            self._metrics.gaps.observe(now - self._runs_dry)
+        self._runs_dry = max(now, self._runs_dry or 0) + seconds
+        self.seconds += seconds
+
+    def finish(self, now: float) -> None:
+        self._metrics.duration.observe(now)
+        if self.seconds:
+            self._metrics.real_time_factor.observe(now / self.seconds)

@@ -1,0 +1,117 @@
+"""The pipeline as the routes use it: every request is measured, traced, and aborted if its reader leaves."""
+
+import asyncio
+import contextlib
+import time
+from collections import OrderedDict
+from collections.abc import AsyncIterator
+from dataclasses import asdict
+from typing import Any, TypeVar
+
+from ..errors import PipelineError
+from ..pipeline import Pipeline
+from ..results import Event, Replica, Result
+from ..streams import AsyncStream
+from ..trace import TraceFile
+from .failures import log
+from .metrics import Metrics, Playback
+from .offer import Offer
+
+T = TypeVar("T")
+
+REMEMBERED = 1024
+
+
+class Recent(OrderedDict[str, T]):
+    def remember(self, key: str, value: T) -> None:
+        self[key] = value
+        if len(self) > REMEMBERED:
+            self.popitem(last=False)
+
+
+class Run:
+    """One request's events."""
+
+    def __init__(self, stream: AsyncStream, playback: Playback, speed: float) -> None:
+        self._stream, self._playback, self._speed = stream, playback, speed
+        self._began = time.perf_counter()
+
+    def __aiter__(self) -> "Run":
+        return self
+
+    async def __anext__(self) -> Event:
+        try:
+            event = await anext(self._stream)
+        except StopAsyncIteration:
+            self._playback.finish(time.perf_counter() - self._began)
+            raise
+        if event.sample_rate:
+            self._playback.hear(time.perf_counter() - self._began, len(event.data) / event.sample_rate / self._speed)
+        return event
+
+    @property
+    def result(self) -> Result:
+        """After the last event."""
+        assert self._stream.result
+        return self._stream.result
+
+
+class Service:
+    def __init__(self, offer: Offer, trace: TraceFile | None = None, *, log_prompts: bool = False) -> None:
+        self.offer, self._trace, self.log_prompts = offer, trace, log_prompts
+        self.metrics = Metrics()
+        self.starting = True
+        self.timelines = Recent[dict[str, Any]]()
+        self.transcripts = Recent[tuple[int, str]]()  # of spoken replies, by the audio's id, with when each expires
+        self._pipeline: Pipeline | None = None
+        self._recording: set[asyncio.Task[None]] = set()
+
+    def attach(self, pipeline: Pipeline) -> None:
+        self.offer.learn_voices(pipeline.voices)
+        self._pipeline, self.starting = pipeline, False
+
+    async def replicas(self) -> list[Replica]:
+        """Empty while the pipeline starts, and after it has failed."""
+        with contextlib.suppress(PipelineError):
+            return await self._pipeline.astatus() if self._pipeline else []
+        return []
+
+    @contextlib.asynccontextmanager
+    async def run(self, request: dict[str, Any], speed: float = 1) -> AsyncIterator[Run]:
+        if self._pipeline is None:
+            raise PipelineError("the pipeline did not start")
+        if self.log_prompts:
+            log.info("%s asks %.2000r", request["id"], request.get("text") or request.get("messages"))
+        stream, playback = self._pipeline.astream(request), Playback(self.metrics)
+        try:
+            yield Run(stream, playback, speed)
+        finally:
+            stream.close()
+            task = asyncio.create_task(self._record(stream, playback))
+            self._recording.add(task)
+            task.add_done_callback(self._recording.discard)
+
+    async def _record(self, stream: AsyncStream, playback: Playback) -> None:
+        while (result := stream.result) is None:  # an abort takes a turn of the driver's thread
+            await asyncio.sleep(0.01)
+        timeline = {
+            "id": result.id,
+            "started": result.started,
+            "finish_reason": result.finish_reason,
+            "seed": result.seed,
+            "timings": result.timings,
+            "audio_seconds": playback.seconds,
+            "spans": [asdict(span) for span in result.timeline],
+        }
+        self.timelines.remember(result.id, timeline)
+        if self._trace:
+            try:
+                await asyncio.to_thread(self._trace.add, result)
+            except OSError as error:
+                log.error("%s is not in the trace: %s", result.id, error)
+
+    async def settle(self) -> None:
+        """Wait until every request that has ended is in the trace."""
+        await asyncio.sleep(0.1)  # for those that the server has just cancelled
+        if self._recording:
+            await asyncio.wait(self._recording, timeout=5)

@@ -1,0 +1,4 @@
+stages:
+  ear: {uses: toys.py:hear}
+outputs:
+  text: ear

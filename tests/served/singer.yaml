@@ -1,0 +1,4 @@
+stages:
+  singer: {uses: toys.py:Singer}
+outputs:
+  audio: singer.audio
