@@ -71,7 +71,7 @@ class Fleet:
         needs = ", ".join(f"{seat.name} {seat.resources}" for seat in placement.seats if seat.bundle is not None)
         self.no_room = graph.document.error(
             ("limits", "placement_seconds"),
-            f"other jobs held what the graph needs for {seconds:g} s: {needs}. Raise `limits.placement_seconds` to wait.",
+            f"other jobs held what the graph needs for {seconds:g} s: {needs}. See `limits.placement_seconds`.",
         )
         try:
             check_fit(graph, placement, cluster.machines)

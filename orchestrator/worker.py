@@ -45,7 +45,7 @@ class Worker:
     ) -> None:
         self._stage, self._name, self._replica = stage, name, replica
         self._endpoint, self._poller, self._request_bytes = endpoint, poller, request_bytes
-        poller.add(endpoint.inbox, self._read_inbox)
+        poller.add(endpoint.inbox, self.read_inbox)
         self._stopping = False
         self._steps, self._step_seconds, self._reported_at = 0, 0.0, 0.0
         self._has_news = False
@@ -61,14 +61,19 @@ class Worker:
         busy = False
         while not self._stopping:
             self._poller.poll(0 if busy else _STATS_SECONDS if self._has_news else None)
-            busy = self._deliver()
-            busy |= self._flush()
-            busy |= self._step()
-            busy |= self._flush()
+            busy = self.turn()
             if self._has_news and time.monotonic() - self._reported_at >= _STATS_SECONDS:
                 self._report()
 
-    def _read_inbox(self) -> None:
+    def __len__(self) -> int:
+        """The attempts of which it holds anything."""
+        return len(self._tasks) + len(self._early)
+
+    def turn(self) -> bool:
+        """Hand over input, take one step, and send what came of it. False if there was nothing to do."""
+        return self._deliver() | self._flush() | self._step() | self._flush()
+
+    def read_inbox(self) -> None:
         for _ in range(_MESSAGES_PER_STEP):
             if (message := self._endpoint.receive(wait=False)) is None:
                 return

@@ -1,6 +1,6 @@
 """A Ray cluster on loopback, in a process of its own, with the settings that keep it from contacting anything.
 
-Run as a script, this is that process: it prints its address, and removes a node for each index that it reads.
+Run as a script, this is that process: it prints its address, then adds or removes a node for each line it reads.
 """
 
 import contextlib
@@ -38,8 +38,16 @@ class Cluster:
         }
 
     def remove_node(self, index):
-        print(index, file=self._process.stdin, flush=True)
-        self._process.stdout.readline()
+        self._ask(index)
+
+    def add_node(self, node):
+        """Returns its index."""
+        self.nodes.append(self._ask(node))
+        return len(self.nodes) - 1
+
+    def _ask(self, command):
+        print(json.dumps(command), file=self._process.stdin, flush=True)
+        return json.loads(self._process.stdout.readline())
 
     def close(self):
         self._process.stdin.close()
@@ -63,8 +71,11 @@ def serve(nodes):
         ids = [node.node_id for node in started]
         print(json.dumps([cluster.address, cluster.webui_url, ids]), file=replies, flush=True)
         for line in sys.stdin:
-            cluster.remove_node(started[int(line)], allow_graceful=False)
-            print(file=replies, flush=True)
+            if isinstance(command := json.loads(line), int):
+                cluster.remove_node(started[command], allow_graceful=False)
+            else:
+                started.append(cluster.add_node(**defaults | command))
+            print(json.dumps(started[-1].node_id), file=replies, flush=True)
     except Exception:
         sys.excepthook(*sys.exc_info())
     finally:

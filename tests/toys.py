@@ -1,0 +1,143 @@
+"""Small stages for testing the runtime. A request steers them by its params."""
+
+import ctypes
+import os
+import random
+import signal
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from omni_orchestrate.stages import Audio, Request, RequestError, Settings, SetupError, Stage, per_piece, resumable
+
+
+@resumable
+def count(request: Request, n: int = 3, pause: float = 0, width: int = 0) -> Iterator[str]:
+    for index in range(n):
+        time.sleep(pause)
+        yield f"{request.text}{index} ".ljust(width)
+
+
+@resumable
+@per_piece
+def upper(text: str, pause: float = 0, fault: str = "", hold_gil: int = 0) -> str:
+    time.sleep(pause)
+    if hold_gil:
+        ctypes.PyDLL(None).sleep(hold_gil)
+    match fault:
+        case "raise":
+            raise KeyError("a bug")
+        case "refuse":
+            raise RequestError("`text` is not to my taste")
+        case "die":
+            os.kill(os.getpid(), signal.SIGKILL)
+        case "type":
+            return 7
+        case "object":
+            return object()
+    return text.upper()
+
+
+@resumable
+def reverse(text: str) -> str:
+    return text[::-1]
+
+
+@resumable
+def both(left: str, right: str) -> str:
+    return f"{left}|{right}"
+
+
+@per_piece
+def unmarked(text: str) -> str:
+    return text
+
+
+@resumable
+def ramp(request: Request, length: int = 4) -> np.ndarray:
+    return np.arange(length, dtype=np.float32)
+
+
+@resumable
+def total(values: np.ndarray) -> Any:
+    base = values
+    while isinstance(base, np.ndarray | memoryview):
+        base = base.base if isinstance(base, np.ndarray) else base.obj
+    return {"sum": float(values.sum(dtype=np.float64)), "backed_by": type(base).__name__}
+
+
+def where(request: Request) -> Any:
+    return {"gpus": os.environ.get("CUDA_VISIBLE_DEVICES"), "home": str(Path.home())}
+
+
+class Dice(Stage):
+    """Its rolls cannot be made again, so only the journal can bring them back."""
+
+    outputs = {"text": str}
+    resumable = True
+    journal_entry = str
+
+    class Params(Settings, frozen=True):
+        n: int = 3
+        pause: float = 0
+        boom: bool = False
+
+    def __init__(self, setup):
+        self.rolled = {}
+
+    def add(self, job):
+        self.rolled[job] = len(job.journal)
+        job.emit("text", "".join(job.journal))
+
+    def step(self):
+        jobs = [job for job in self.rolled if not job.paused]
+        for job in jobs:
+            if job.params.boom:
+                raise ZeroDivisionError("in a step")
+            if self.rolled[job] == job.params.n:
+                job.finish()
+                continue
+            time.sleep(job.params.pause)
+            roll = random.SystemRandom().choice("abcdef")
+            self.rolled[job] += 1
+            job.record(roll)
+            job.emit("text", roll)
+        return bool(jobs)
+
+    def remove(self, job):
+        del self.rolled[job]
+
+
+class Slow:
+    """Loads as it is told to."""
+
+    def __init__(self, how: str = "", flag: str = "", partner: str = ""):
+        if flag and not partner and not Path(flag).exists():
+            return
+        if partner:  # neither can finish loading unless both are loading
+            Path(flag).touch()
+            while not Path(partner).exists():
+                time.sleep(0.05)
+        match how:
+            case "raise":
+                raise OSError("the weights are on fire")
+            case "advise":
+                raise SetupError("plug it in")
+            case "die":
+                os.kill(os.getpid(), signal.SIGKILL)
+            case "hold_gil":
+                ctypes.PyDLL(None).sleep(5)
+            case "forever":
+                time.sleep(600)
+
+    @resumable
+    def __call__(self, text: str) -> str:
+        return text
+
+
+def tone(text: str, pause: float = 0) -> Audio:
+    time.sleep(pause)
+    return Audio(np.full(100 * len(text), 0.5, np.float32), 8000)
