@@ -206,6 +206,8 @@ class Flight:
                 start, first, end = (moment - self._started for moment in done.times)
                 result.timeline.append(Span(stage, member.seat.index, "waiting", start, first))
                 result.timeline.append(Span(stage, member.seat.index, "streaming", first, end))
+            else:
+                result.timeline.append(Span(stage, member.seat.index, "stopped", 0, result.timings["total"]))
         thinkers = [stage for stage in self.order.parts if self._graph.nodes[stage].kind.journal_entry is Tokens]
         if thinkers and (journal := self._journals[thinkers[-1]]):
             tokens = join(typed(journal, list[Tokens]))

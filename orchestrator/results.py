@@ -35,7 +35,7 @@ class Span:
 
     stage: str
     replica: int
-    name: str  # "waiting", until its first output, then "streaming"
+    name: str  # "waiting", until its first output, then "streaming"; or "stopped" if it never finished there
     start: float
     end: float
 

@@ -54,7 +54,7 @@ def test_a_graph_that_does_not_fit_waits_only_if_told_to(nodes, tmp_path):
     with pytest.raises(GraphError, match=r"graph.yaml:\d+: stage 'big' asks for 3 GPU.*add a node.$"):
         Pipeline.from_yaml(graph, progress=lines.append)
     assert not any("Waiting" in line for line in lines)
-    with pytest.raises(GraphError, match="asks for 3 GPU.*No such node came in 2 s"):
+    with pytest.raises(GraphError, match=r"asks for 3 GPU.*No such node came in 2 s"):
         Pipeline.from_yaml(graph, {"limits.placement_seconds": 2})
 
 

@@ -128,7 +128,7 @@ def test_overrides_set_any_key_and_own_their_errors(load, tmp_path):
     assert list(graph.outputs) == ["audio"]
     with pytest.raises(GraphError, match=r"override stages.talker.replica: .* Did you mean 'replicas'"):
         load(overrides={"stages.talker.replica": 2})
-    with pytest.raises(GraphError, match="no stage 'taker'. Did you mean 'talker'"):
+    with pytest.raises(GraphError, match=r"no stage 'taker'. Did you mean 'talker'"):
         load(overrides={"stages.taker.replicas": 2})
 
 
@@ -152,7 +152,7 @@ def test_shares_are_packed_onto_cards(load):
     assert cards(load(overrides=small)) == [["thinker/0", "talker/0"], ["codec/0"]]
     together = {"stages.talker.card": "voice", "stages.codec.card": "voice"}
     assert cards(load(overrides=small | together)) == [["thinker/0"], ["talker/0", "codec/0"]]
-    with pytest.raises(GraphError, match="cannot share a card with 'talker': their `gpus` add up to 1.2"):
+    with pytest.raises(GraphError, match=r"cannot share a card with 'talker': their `gpus` add up to 1.2"):
         cards(load(overrides=together | {"stages.codec.gpus": 0.5}))
 
 

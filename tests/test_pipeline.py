@@ -186,7 +186,7 @@ def test_a_request_may_pin_a_replica(pipeline):
 
 def test_past_the_limit_a_request_is_refused_at_once(pipeline):
     streams = [pipeline.stream(ask(count={"n": FOREVER})) for _ in range(64)]
-    with pytest.raises(OverloadedError, match="limits.requests"):
+    with pytest.raises(OverloadedError, match=r"limits.requests"):
         pipeline.stream("one more")
     assert "limits.requests" in pipeline.generate_many(["one more"])[0].error
     for stream in streams:
@@ -275,7 +275,7 @@ def test_time_outs_and_closing_end_requests_with_a_reason(cluster, tmp_path):
 
     async def main():
         async with await Pipeline.afrom_yaml(graph) as pipeline:
-            with pytest.raises(RequestTimeout, match="limits.request_seconds"):
+            with pytest.raises(RequestTimeout, match=r"limits.request_seconds"):
                 await pipeline.agenerate(ask(count={"n": FOREVER, "pause": 0.01}))
             until(lambda: idle(pipeline))
             return pipeline, pipeline.stream(ask(count={"n": FOREVER}))

@@ -77,6 +77,9 @@ class PiperTalker(Stage):
         for ids in self._phonemizer.runs("1, 2, 3, 4, 5, 6."):
             self._encoder.encode(ids, (0, 0))
 
+    def voices(self) -> list[str]:
+        return self._voice.names
+
     def add(self, job: Job) -> None:
         self._voice.check(job.request)
         self._utterances[job] = Utterance(Speakable(job.params.first_words, english=self._voice.family == "en"))

@@ -67,12 +67,16 @@ class Voice:
     def family(self) -> str:
         return self.locale.partition("-")[0].lower()
 
+    @property
+    def names(self) -> list[str]:
+        parts = _NAME.fullmatch(self.name)
+        return [parts["speaker"], self.name] if parts else [self.name]
+
     def check(self, request: Request) -> None:
         """Refuse a request for a voice or a language other than this one."""
-        parts = _NAME.fullmatch(self.name)
         language = self.config.language
         languages = [self.family, self.locale, language.name_english, language.name_native, "auto"]
-        _choose("voice", request.voice, [parts["speaker"] if parts else "", self.name])
+        _choose("voice", request.voice, self.names)
         _choose("language", request.language, languages)
 
 

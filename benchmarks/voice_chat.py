@@ -1,0 +1,132 @@
+"""voice_chat beside a plain script (transformers, then Piper): first audio, gaps, decode rate, memory and idle load."""
+
+import statistics
+import time
+from collections.abc import Iterable
+
+import psutil
+import torch
+from huggingface_hub import hf_hub_download
+from piper import PiperVoice
+from transformers import AutoModelForCausalLM, AutoTokenizer, BatchEncoding
+from transformers.generation import BaseStreamer
+
+from omni_orchestrate import Pipeline, Request
+
+MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+TOKENS = 60
+QUESTIONS = [
+    "Why is the sky blue?",
+    "How do bees make honey?",
+    "Why do leaves change color in autumn?",
+    "What is a black hole?",
+    "How is bread made?",
+    "Why is the ocean salty?",
+    "What causes thunder?",
+    "How do airplanes fly?",
+]
+
+
+class Clock(BaseStreamer):
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, value: torch.Tensor) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        del self.times[0]  # the prompt
+
+
+class PlainScript:
+    def __init__(self) -> None:
+        self.tokenizer = AutoTokenizer.from_pretrained(MODEL, padding_side="left")
+        self.model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+        hf_hub_download("rhasspy/piper-voices", VOICE + ".json")
+        self.voice = PiperVoice.load(hf_hub_download("rhasspy/piper-voices", VOICE))
+
+    def prompts(self, questions: list[str]) -> BatchEncoding:
+        chats = [[{"role": "user", "content": question}] for question in questions]
+        return self.tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
+
+    def write(self, questions: list[str], clock: Clock | None = None) -> list[list[int]]:
+        inputs = self.prompts(questions)
+        output = self.model.generate(
+            **inputs, do_sample=False, max_new_tokens=TOKENS, eos_token_id=None, streamer=clock
+        )
+        return output[:, -TOKENS:].tolist()
+
+    def first_audio(self, question: str) -> tuple[float, list[int]]:
+        began = time.perf_counter()
+        (tokens,) = self.write([question])
+        next(iter(self.voice.synthesize(self.tokenizer.decode(tokens, skip_special_tokens=True))))
+        return time.perf_counter() - began, tokens
+
+    def decode_rate(self, questions: list[str]) -> float:
+        self.write(questions, clock := Clock())
+        return len(questions) * (TOKENS - 1) / (clock.times[-1] - clock.times[0])
+
+
+def request(question: str, outputs: list[str] | None = None) -> Request:
+    return Request(text=question, outputs=outputs, params={"thinker": {"max_tokens": TOKENS, "ignore_eos": True}})
+
+
+def listen(pipeline: Pipeline, question: str) -> tuple[float, float, list[int]]:
+    """Seconds to first audio, seconds that a player which starts then would run dry, and the tokens."""
+    began, first, dry, played_until = time.perf_counter(), 0.0, 0.0, 0.0
+    with pipeline.stream(request(question)) as stream:
+        for event in stream:
+            if event.output == "audio":
+                now = time.perf_counter() - began
+                dry += max(0, now - played_until) if first else 0
+                first, played_until = first or now, max(now, played_until) + len(event.data) / event.sample_rate
+    return first, dry, stream.result.token_ids
+
+
+def decode_rate(pipeline: Pipeline, questions: list[str]) -> float:
+    """From the moment when every row has its first token."""
+    results = pipeline.generate_many([request(question, ["text"]) for question in questions])
+    start = max(result.started + result.timings["first_text"] for result in results)
+    end = max(result.started + result.timings["total"] for result in results)
+    return len(questions) * (TOKENS - 1) / (end - start)
+
+
+def cpu_seconds(processes: Iterable[psutil.Process]) -> float:
+    return sum(sum(process.cpu_times()[:2]) for process in processes)
+
+
+def footprint(pipeline: Pipeline) -> None:
+    driver = psutil.Process()
+    everything = [driver, *driver.children(recursive=True)]
+    ours = [driver, *driver.children(), *(psutil.Process(replica.pid) for replica in pipeline.status())]
+    pipeline.generate_many(map(request, QUESTIONS))
+    memory = sum(process.memory_full_info().pss for process in everything)
+    print(f"memory of all {len(everything)} processes (PSS): {memory / 2**30:.2f} GiB (target: under 4)")
+    time.sleep(3)
+    before = cpu_seconds(ours)
+    time.sleep(20)
+    print(f"idle, without Ray's own processes: {(cpu_seconds(ours) - before) / 20:.1%} of a core (target: under 3%)")
+
+
+def main() -> None:
+    with Pipeline.from_yaml("voice_chat") as pipeline:
+        # Before the plain script's model is loaded. The driver's share still includes this script's imports.
+        listen(pipeline, "Hello.")
+        heard = [listen(pipeline, question) for question in QUESTIONS[:5]]  # each question is new to the prefix cache
+        footprint(pipeline)
+        plain = PlainScript()
+        plain.first_audio("Hello.")
+        waited = [plain.first_audio(question) for question in QUESTIONS[:5]]
+        assert [tokens for *_, tokens in heard] == [tokens for _, tokens in waited], "the answers differ"
+        ours, theirs = (statistics.median(run[0] for run in runs) for runs in (heard, waited))
+        print(f"first audio: {ours:.2f} s, plain script {theirs:.2f} s: {theirs / ours:.1f} x sooner (target: 5)")
+        print(f"playback gaps in {len(heard)} answers: {sum(dry for _, dry, _ in heard):.2f} s (target: none)")
+        for batch in (1, 8):
+            turns = [(decode_rate(pipeline, QUESTIONS[:batch]), plain.decode_rate(QUESTIONS[:batch])) for _ in range(3)]
+            ours, theirs = map(statistics.median, zip(*turns, strict=True))
+            print(f"batch {batch}: {ours:.1f} tokens/s, transformers {theirs:.1f}: {ours / theirs:.2f} x (target: 2)")
+
+
+if __name__ == "__main__":
+    main()
