@@ -21,6 +21,7 @@ import pytest
 from served.toys import tone
 from serving import FORMATS, GRAPHS, PATIENCE, Server, decode, eventually, pitch
 
+from omni_orchestrate import GraphError
 from omni_orchestrate.graph import Graph
 from omni_orchestrate.server.failures import ApiError
 from omni_orchestrate.server.metrics import Metrics, Playback
@@ -113,6 +114,12 @@ def test_speed_and_sample_rate_keep_the_pitch(server):
 )
 def test_voices_are_mapped_through_the_graph(server, voice, hertz):
     assert tune(speak(server, "400", voice=voice)) == [hertz]
+
+
+def test_a_graph_that_maps_to_a_voice_the_model_lacks_is_refused():
+    offer = Offer(Graph.load(GRAPHS / "toys.yaml"), "toys")
+    with pytest.raises(GraphError, match=r"toys.yaml:4: `serve.voices` maps 'nova' to 'high'.*Choose from: bass"):
+        offer.learn_voices(["bass"])
 
 
 # Chat
@@ -310,6 +317,15 @@ def test_a_late_failure_breaks_the_connection(server, stream_format):
             reply.read()
 
 
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_client_that_leaves_in_mid_stream_aborts_its_request(server, tmp_path, format):
+    with open_speech(server, "400 " * 10 + f"wait:{tmp_path}/never", response_format=format, speed=0.9) as reply:
+        id = reply.headers["x-request-id"]
+    assert server.timeline(id)["finish_reason"] == "abort"
+    eventually(lambda: server.active() == 0)
+    server.logged(f"{id} {SPEECH} 499")
+
+
 def test_a_client_that_leaves_before_the_first_byte_aborts_its_request(server, tmp_path):
     body = json.dumps({"input": f"wait:{tmp_path}/never"}).encode()
     left = server.metric("omni_requests_total", status="499")
@@ -388,13 +404,14 @@ def test_a_playback_gap_is_the_time_that_a_player_would_be_silent():
 
 def test_a_servers_life_from_loading_to_sigterm(cluster, tmp_path):
     loaded, trace = tmp_path / "loaded", tmp_path / "trace.json"
-    arguments = ["--set", f"stages.singer.loads_after={loaded}", "--trace", trace, "--drain-seconds", 5]
+    arguments = ["--set", f"stages.singer.loads_after={loaded}", "--trace", trace, "--drain-seconds", 10]
+    arguments += ["--log-prompts"]
     with Server(tmp_path, GRAPHS / "singer.yaml", *arguments, wait=False) as server, ThreadPoolExecutor() as pool:
         early = pool.submit(speak, server, "400")
         assert server.http.get("/health").status_code == 200
         assert (reply := server.http.get("/ready")).status_code == 503 and reply.json()["waiting_for"] == ["singer"]
         loaded.touch()
-        assert tune(early.result()) == [400]
+        assert tune(early.result()) == [400] and "asks '400'" in server.log
         assert server.http.post(CHAT, json={"messages": ask("a")}).json()["error"]["code"] == "unsupported_route"
 
         loaded.unlink()  # so that the replica stays away

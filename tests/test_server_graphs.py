@@ -139,3 +139,13 @@ def test_voice_chat_answers_aloud_through_the_sdks_stream_helper(cluster, tmp_pa
         heard = decode(base64.b64decode(audio.data), "pcm")
         assert "Paris" in audio.transcript and 1 < len(heard) / 24000 < 6 and heard.std() > 0.01
         assert "France" not in server.log
+
+
+@pytest.mark.slow
+def test_embed_puts_texts_of_like_meaning_closest(cluster, tmp_path):
+    with Server(tmp_path, "embed") as server:
+        texts = ["A cat sleeps.", "A kitten is napping.", "Interest rates rose."]
+        reply = server.openai.embeddings.create(model="text-embedding-3-small", input=texts)
+    cat, kitten, rates = (np.array(item.embedding) for item in reply.data)
+    assert cat @ cat == pytest.approx(1, abs=1e-5) and cat @ kitten > cat @ rates + 0.3
+    assert reply.usage.prompt_tokens > 10

@@ -6,7 +6,7 @@ export function add(parent, tag, className = "", text = "") {
   return parent.appendChild(Object.assign(document.createElement(tag), { className, textContent: text }));
 }
 
-const duration = (seconds) => (seconds < 1 ? `${Math.round(seconds * 1000)} ms` : `${seconds.toFixed(1)} s`);
+const duration = (seconds) => (seconds < 1 ? `${Math.round(seconds * 1000)} ms` : `${Number(seconds.toFixed(1))} s`);
 
 export function showStages({ replicas, waiting_for }) {
   const list = byId("stages");
@@ -46,8 +46,8 @@ export function showTimeline({ timings, spans, audio_seconds, finish_reason }) {
     if (first_audio) add(track, "div", "mark").style.left = at(first_audio);
   }
   const axis = lane("", "lane axis");
-  const power = 10 ** Math.floor(Math.log10(total / 6));
-  const step = [1, 2, 5, 10].map((times) => times * power).find((step) => total / step <= 6);
+  const power = 10 ** Math.floor(Math.log10(total / 5));
+  const step = [1, 2, 5, 10].map((times) => times * power).find((step) => total / step <= 5);
   for (let tick = 0; tick * step < total * 0.97; tick++) {
     add(axis, "span", "tick", tick ? duration(tick * step) : "0").style.left = at(tick * step);
   }
