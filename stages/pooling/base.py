@@ -45,5 +45,6 @@ class BasePooler(Pooler, ABC):
         self._pieces.pop(job, None)
 
     def answer(self, job: Job, pooled: Tensor, tokens: int) -> None:
+        job.prompt_tokens = tokens
         job.emit(self.model.port, self.model.payload(pooled, tokens))
         job.finish()

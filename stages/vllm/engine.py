@@ -2,7 +2,8 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -83,6 +84,17 @@ class Engine:
     def ask_workers(self, function: Callable[[Any], Any]) -> Any:
         """The first worker's answer."""
         return _or_exit(lambda: self.llm.collective_rpc(function)[0])
+
+    @contextmanager
+    def starting(self) -> Iterator[None]:
+        """For the rest of a stage's start. If that fails, the engine gives back its memory and its workers."""
+        try:
+            yield
+        except BaseException as error:
+            self.close()
+            if isinstance(error, SystemExit):
+                raise SetupError(f"its warm-up did not run. {error}") from error
+            raise
 
     def close(self) -> None:
         self.llm.engine_core.shutdown()

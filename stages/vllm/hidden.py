@@ -57,7 +57,8 @@ class Extraction:
         spans, states = read
         if self._norm:
             scale, epsilon = self._norm
-            states[:, -1] = torch.rms_norm(states[:, -1].float(), scale.shape, scale, epsilon)
+            with torch.inference_mode():  # in which vLLM made them
+                states[:, -1] = torch.rms_norm(states[:, -1].float(), scale.shape, scale, epsilon)
         for span, piece in zip(spans, states.split([span.length for span in spans]), strict=True):
             yield span.name, span.start, piece
 

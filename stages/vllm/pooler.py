@@ -19,18 +19,16 @@ class VllmPooler(BasePooler):
         whole = not options.engine_args.get("enable_chunked_prefill")
         defaults["max_num_batched_tokens"] = max(options.batch_tokens, options.max_batch, model.limit * whole)
         self.engine = Engine(setup, defaults, {"runner": "pooling"})
-        if model.task not in (tasks := self.engine.llm.get_supported_tasks()):
-            raise SetupError(f"vLLM has no task {model.task} for model '{model.name}', only: {', '.join(tasks)}")
         model.limit = min(model.limit, self.engine.config.max_model_len)
         self._jobs: dict[str, Job] = {}
         self._names: dict[Job, str] = {}
-        for ids in model.largest_batch(options.max_batch, options.batch_tokens):
-            self._submit({"prompt_token_ids": ids, "cache_salt": "start-up"})
-        try:
+        with self.engine.starting():
+            if model.task not in (tasks := self.engine.llm.get_supported_tasks()):
+                raise SetupError(f"vLLM has no task {model.task} for model '{model.name}', only: {', '.join(tasks)}")
+            for ids in model.largest_batch(options.max_batch, options.batch_tokens):
+                self._submit({"prompt_token_ids": ids, "cache_salt": "start-up"})
             while self.engine.busy:
                 self.engine.step()
-        except SystemExit as error:
-            raise SetupError(f"its largest batch did not run. {error}. Lower `max_batch` or `batch_tokens`.") from error
 
     def _for_architecture(self, setup: Setup) -> dict[str, Any]:
         architectures = self.model.config.architectures or []

@@ -81,11 +81,12 @@ class VllmThinker(BaseThinker):
 
             self._media, defaults = omni.OmniMedia(self._checkpoint), defaults | omni.ARGUMENTS
         self.engine = Engine(setup, defaults, self._fixed(setup))
-        self._adapters.load(self.engine, setup.device)
         config = self.engine.config
         self._vocabulary: int = config.get_vocab_size()
         super().__init__(InputProcessor(self._tokenizer, self._vocabulary, config.get_hidden_size(), bool(self._media)))
-        self._try_out()
+        with self.engine.starting():
+            self._adapters.load(self.engine, setup.device)
+            self._try_out()
 
     def _defaults(self, options: Any) -> dict[str, Any]:
         longest = self._checkpoint.config.get("max_position_embeddings", options.context)
@@ -118,12 +119,9 @@ class VllmThinker(BaseThinker):
         )
         self.begin(job, Draft([0, 1]))
         run = self._runs[self._names[job]]
-        try:
-            while not job.done and self.step():
-                pass
-            self.remove(job)
-        except SystemExit as error:
-            raise SetupError(f"a first request did not run on vLLM {vllm.__version__}. {error}") from error
+        while not job.done and self.step():
+            pass
+        self.remove(job)
         if not run.over:
             raise SetupError(f"a first request got no tokens or no hidden states from vLLM {vllm.__version__}")
 
