@@ -92,7 +92,8 @@ class Codec(Stage):
         if not due:
             return False
         # A stream that has made no sound yet goes first; otherwise they take turns. A batch has one chunk length.
-        count = self._streams[min(due, key=lambda job: self._streams[job].state is not None)].due
+        due.sort(key=lambda job: self._streams[job].state is not None)
+        count = self._streams[due[0]].due
         jobs = [job for job in due if self._streams[job].due == count][: self._max_batch]
         self._batch_size = len(jobs)
         streams = [self._streams[job] for job in jobs]

@@ -46,6 +46,13 @@ class Blocks:
         if digest not in self._by_digest:
             self._by_digest[digest], self._digests[block] = block, digest
 
+    def forget(self, digests: list[bytes]) -> None:
+        """Of blocks that no one holds, or will ask for again."""
+        for digest in digests:
+            if (block := self._by_digest.pop(digest, None)) is not None:
+                del self._digests[block], self._idle[block]
+                self._blank.append(block)
+
     def release(self, blocks: list[int]) -> None:
         for block in reversed(blocks):  # so that a prefix outlasts what follows it
             self._holders[block] -= 1

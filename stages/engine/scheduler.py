@@ -31,6 +31,7 @@ class Scheduler(Generic[S]):
             self._release(sequence)
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
+        self.blocks.forget(sequence.private)
 
     def schedule(self) -> list[Row[S]]:
         """Every running sequence that can decode, and prefill up to the budget, in order of rank."""
@@ -112,7 +113,8 @@ class Scheduler(Generic[S]):
         digests = sequence.digests
         while self._prefix_cache and len(digests) <= index:
             own = sequence.fingerprint(len(digests) * BLOCK, (len(digests) + 1) * BLOCK)
+            content = repr(sequence.rank).encode() if own is None else own
+            digests.append(hashlib.sha256((digests[-1] if digests else bytes(32)) + content).digest())
             if own is None:
-                break
-            digests.append(hashlib.sha256((digests[-1] if digests else bytes(32)) + own).digest())
+                sequence.private.append(digests[-1])
         return digests[index] if index < len(digests) else None

@@ -22,6 +22,7 @@ class Sequence:
     slot: int = -1
     blocks: list[int] = field(default_factory=list)
     digests: list[bytes] = field(default_factory=list)  # of its full blocks, each covering all before it
+    private: list[bytes] = field(default_factory=list)  # those of them that only it can find, after a preemption
     computed: int = 0
     prompt_length: int = 0  # all that was known when it was admitted: after a preemption or a restart, its tokens too
 
@@ -45,7 +46,7 @@ class Sequence:
         return self.length - 1
 
     def fingerprint(self, start: int, end: int) -> bytes | None:
-        """Equal for sequences whose inputs at these positions are equal. None keeps it out of the prefix cache."""
+        """Equal for sequences whose inputs at these positions are equal. None keeps them from other sequences."""
         return None
 
     def preempted(self) -> None:

@@ -57,6 +57,8 @@ class Checkpoint:
     def files(self) -> dict[str, str]:
         """The file that holds each tensor."""
         if index := self.json(_INDEX):
+            if not isinstance(index.get("weight_map"), dict):
+                raise SetupError(f"model '{self.model}': its {_INDEX} has no `weight_map`. Download it again.")
             return dict(index["weight_map"])
         with self._open(_SINGLE) as file:
             return dict.fromkeys(file.keys(), _SINGLE)
@@ -118,7 +120,8 @@ class Weights:
         tensor = self.checkpoint.read(name)
         if tensor.shape != shape:
             raise SetupError(
-                f"model '{self.checkpoint.model}': {name} has shape {tuple(tensor.shape)}, but its config implies {shape}"
+                f"model '{self.checkpoint.model}': {name} has shape {tuple(tensor.shape)}, "
+                f"but its config implies {shape}"
             )
         return tensor
 

@@ -13,6 +13,7 @@ from .checkpoint import Weights
 Kernel = Callable[[Tensor], Tensor]
 
 _PACK_ELEMENTS = 1 << 24  # packing needs a float32 copy, so a larger matrix is packed in parts
+_CHECK_ELEMENTS = 1 << 18
 
 
 def _half_packed(weight: Tensor, bias: Tensor | None) -> Kernel:
@@ -45,18 +46,25 @@ def _works(pack: Callable[[Tensor, Tensor | None], Kernel]) -> bool:
 def _fits_half(weight: Tensor) -> bool:
     """True of bfloat16 weights of ordinary size, where only values far below float32's rounding of the sum change."""
     least, most = weight.aminmax()
-    return bool(weight.half().float().sub_(weight).abs_().max() <= 1e-6 * max(-least, most))
+    parts = weight.flatten().split(_CHECK_ELEMENTS)
+    return all(part.half().float().sub_(part).abs_().max() <= 1e-6 * max(-least, most) for part in parts)
+
+
+def _packs(weights: Weights) -> bool:
+    return weights.device.type == "cpu" and weights.dtype == torch.float32
 
 
 def linear(weights: Weights, weight: Tensor, bias: Tensor | None = None) -> Kernel:
     """From tensors as they are stored."""
-    if weights.device.type != "cpu" or weights.dtype != torch.float32:
+    if not _packs(weights):
         return _plain(weights.place(weight), None if bias is None else weights.place(bias))
     rows = max(1, _PACK_ELEMENTS // weight.shape[1])
     parts = []
     for start in range(0, len(weight), rows):
-        part = weights.place(weight[start : start + rows]).contiguous()
+        part = weight[start : start + rows].float().contiguous()
         pack = _half_packed if _works(_half_packed) and _fits_half(part) else _packed if _works(_packed) else _plain
+        if pack is _plain:  # it keeps what it is given, which may be a view of the file
+            part = part.clone()
         parts.append(pack(part, None if bias is None else weights.place(bias[start : start + rows])))
     return parts[0] if len(parts) == 1 else lambda x: torch.cat([part(x) for part in parts], -1)
 
@@ -81,6 +89,10 @@ class Embedding:
 
     def __call__(self, ids: Tensor) -> Tensor:
         return F.embedding(ids.to(self._table.device), self._table).to(self._dtype)
+
+    def as_head(self, weights: Weights) -> Kernel:
+        """The linear layer that is tied to this table, with no second copy unless its kernel needs one."""
+        return linear(weights, self._table) if _packs(weights) else _plain(self._table.to(self._dtype), None)
 
 
 def _gated(both: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """A model's tokenizer and chat template, from transformers."""
 
+from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateError
@@ -9,7 +10,8 @@ from ..hub import find_file
 from .checkpoint import Checkpoint, Weights
 
 _CHATML = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{{ '<|im_start|>assistant\\n' }}"  # quoted, because Jinja drops a template's last newline
 )
 
 
@@ -20,7 +22,8 @@ class Tokenizer:
             from transformers import AutoTokenizer, PreTrainedConfig
 
             # Without a config of its own, so that it also serves model types that transformers does not know.
-            self._tokenizer: Any = AutoTokenizer.from_pretrained(checkpoint.model, config=PreTrainedConfig())
+            source = Path(checkpoint.model).expanduser().as_posix()
+            self._tokenizer: Any = AutoTokenizer.from_pretrained(source, config=PreTrainedConfig())
         elif weights.random:
             self._tokenizer = _stand_in(checkpoint)
         else:

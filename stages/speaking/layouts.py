@@ -1,6 +1,6 @@
 """Where Qwen3-Omni and Qwen3-TTS keep their talkers' parts and special ids."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from msgspec import Struct
 
@@ -92,8 +92,13 @@ def read_layout(checkpoint: Checkpoint) -> Layout:
         predictor_sampling = Sampling(temperature=1, top_k=50, top_p=0.8)
     else:
         table, shape = "talker.model.text_embedding.weight", (talker.text_vocab_size, talker.text_hidden_size)
-        sampling = sampling.overridden(checkpoint.generation)
-        predictor_sampling = Sampling(temperature=0.9, top_k=50).overridden(checkpoint.generation, "subtalker_")
+        generation = checkpoint.generation
+        sampling = sampling.overridden(generation)
+        predictor_sampling = Sampling(temperature=0.9, top_k=50).overridden(generation, "subtalker_")
+        if not generation.get("do_sample", True):
+            sampling = replace(sampling, temperature=0)
+        if not generation.get("subtalker_dosample", True):
+            predictor_sampling = replace(predictor_sampling, temperature=0)
     return Layout(
         is_omni=is_omni,
         ids=checkpoint.section("", TextIds),

@@ -1,5 +1,6 @@
 """What a talker reads, built up as its input arrives: a prefill, then one text token for each frame."""
 
+import re
 import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -17,6 +18,7 @@ from ..payloads import Array, Hidden, HiddenAsk, Prompt
 from .layouts import Layout
 
 NONE = -1  # a row with nothing on that side
+_BLANK_LINES = re.compile(r"\A\s*[\r\n]")
 
 
 @dataclass(frozen=True)
@@ -105,8 +107,10 @@ class OmniScript(Script):
 
     def receive(self, port: str, data: Any) -> None:
         if isinstance(data, Hidden):
-            if self._prompt is None or data.start < len(self._prompt.ids):
-                self._states.append(data.states[:, data.layers.index(self._ask.layers[0])])
+            # What another reader of the port asked for comes here too.
+            layer = self._ask.layers[0]
+            if layer in data.layers and (self._prompt is None or data.start < len(self._prompt.ids)):
+                self._states.append(data.states[:, data.layers.index(layer)])
             return
         if data.prompt:
             self._read_prompt(data.prompt)
@@ -175,15 +179,16 @@ class TtsScript(Script):
 
     def receive(self, port: str, data: Any) -> None:
         known, self._pending = len(self._pending), self._pending + data
-        if not self._text:
-            self._pending = self._pending.lstrip()
+        if not self._text:  # blank lines would join the header's newline, in one token
+            known, self._pending = 0, _BLANK_LINES.sub("", self._pending)
         cuts = (at for at in range(len(self._pending) - 1, max(known - 1, 0), -1) if _is_border(self._pending, at))
         if cut := next(cuts, 0):
             self._text += self._tokenizer.encode(self._pending[:cut])
             self._pending = self._pending[cut:]
 
     def end(self, port: str) -> None:
-        self._text += self._tokenizer.encode(self._pending)
+        if self._text or self._pending.strip():
+            self._text += self._tokenizer.encode(self._pending)
         self.closed = True
 
     def prefill(self) -> Prefill | None:
@@ -200,4 +205,7 @@ class TtsScript(Script):
 def _is_border(text: str, at: int) -> bool:
     """Whether Qwen's tokenizer splits here whatever follows: before a word's space, or after its last letter."""
     before, after = text[at - 1], text[at]
-    return (after == " " and not before.isspace()) or (before.isalpha() and unicodedata.category(after)[0] == "P")
+    if after == " ":
+        return not before.isspace()
+    # Added tokens such as <tool_call> hold underscores, and the tokenizer's NFC turns some letters into two signs.
+    return unicodedata.category(after)[0] == "P" and after != "_" and unicodedata.normalize("NFC", before).isalpha()

@@ -38,14 +38,22 @@ class Utterance(sequence.Sequence):
     predictor_sampling: Sampling
     frames: list[Array] = field(default_factory=list)
     kept: int = 0  # the count of tokens for which its slot holds the last one's sum, or hidden state
+    dropped: int = 0  # the count of tokens that it had when it was last preempted
     reason: FinishReason | None = None
     fresh_frame: Array | None = None  # for the probe
 
     @property
     def starved(self) -> bool:
-        return bool(self.tokens) and self.text_for(len(self.tokens) - 1) is None
+        # A dropped code still counts: drawing it again, only to wait again, would keep others from the slot.
+        drawn = max(len(self.tokens), self.dropped)
+        return drawn > 0 and self.text_for(drawn - 1) is None
+
+    @property
+    def runnable(self) -> bool:
+        return not self.reason and super().runnable
 
     def preempted(self) -> None:
+        self.dropped = max(len(self.tokens), self.dropped)
         del self.tokens[len(self.frames) :]  # the same draw makes that code again
         self.kept = 0
 
@@ -58,8 +66,9 @@ class SpeechModel(Model[Utterance]):
         config, talker, slots = layout.decoder, weights / "talker", options.max_batch
         width, size, device = config.hidden_size, config.vocab_size, weights.device
         self._layout, self._eager = layout, options.mtp == "eager"
-        self._decoder = Decoder(talker / "model", config, Variant())
+        # The largest tensor comes first, while there is room for its pages in the file beside its copy.
         self._text_embedding = Embedding(weights, weights.stored(layout.text_table, *layout.text_shape))
+        self._decoder = Decoder(talker / "model", config, Variant())
         self._project_text = _projection(talker / "text_projection", layout)
         self._project_hidden = _projection(talker / "hidden_projection", layout) if layout.is_omni else None
         self._embedding = Embedding(weights, talker.stored("model.codec_embedding.weight", size, width))

@@ -67,8 +67,10 @@ class Vocoder:
         # Omni trims its transposed convolutions on both sides, so its signal starts late. Here a first chunk is
         # as long as any other, with that many columns blanked before each convolution and cut from the audio.
         self._lead = 0
-        self._layers = self._front(weights, config, shape)
-        self._layers += self._back(weights, config, shape.hidden_size if self._is_omni else config.latent_dim)
+        # The back is loaded first, while there is room to rearrange its large tensors.
+        back = self._back(weights, config, shape.hidden_size if self._is_omni else config.latent_dim)
+        self._late, self._lead = self._lead, 0
+        self._layers = self._front(weights, config, shape) + back
         codes = torch.zeros(longest_chunk, self.codebooks, dtype=torch.int64)
         padding = [codes, torch.tensor(0), torch.zeros(self._size, dtype=weights.dtype)]
         self._replay = Replay(self._step, padding, max_batch, weights.device, pad=pad)
@@ -87,7 +89,7 @@ class Vocoder:
         for state, after in zip(states, self._replay.inputs[2], strict=False):
             state.memory.copy_(after)
             state.frames += frames
-        return [row[0 if count else self._lead :] for row, count in zip(own(audio).numpy(), before, strict=True)]
+        return [row[0 if count else self._late :] for row, count in zip(own(audio).numpy(), before, strict=True)]
 
     def _step(self, frames: int, codes: Tensor, before: Tensor, memory: Tensor) -> Sequence[Tensor]:
         x, this = codes[:, :frames], _Pass(memory, before)
@@ -109,7 +111,7 @@ class Vocoder:
             for index in range(count):
                 book = weights / f"quantizer.{part}.vq.layers.{index}._codebook"
                 usage = book.stored("cluster_usage", size).float().clamp(min=1e-5)
-                tables.append(book.stored("embedding_sum", size, half).float() / usage[:, None])
+                tables.append(weights.place(book.stored("embedding_sum", size, half).float() / usage[:, None]))
         table, project = Embedding(weights, torch.cat(tables)), linear(weights, torch.cat(projections, 1)[..., 0])
         narrow = load_linear(inner, config.latent_dim, {"input_proj": shape.hidden_size}, bias=True)
         widen = load_linear(inner, shape.hidden_size, {"output_proj": config.latent_dim}, bias=True)
@@ -178,7 +180,7 @@ class Vocoder:
     def _up(self, weights: Weights, inputs: int, outputs: int, rate: int, taps: int) -> Layer:
         """A transposed convolution: each column, with the `taps - 1` before it, gives `rate` columns."""
         weight = weights.stored("conv.weight", inputs, outputs, taps * rate).view(inputs, outputs, taps, rate)
-        weight = weight.flip(2).permute(3, 1, 2, 0).flatten(0, 1)
+        weight = torch.stack(weight.permute(3, 1, 2, 0).unbind(2)[::-1], 2).contiguous().flatten(0, 1)
         convolve = self._taps(weights, weight, weights.stored("conv.bias", outputs).repeat(rate), taps)
         self._lead = (self._lead + self._is_omni * (taps - 1)) * rate
         return lambda x, this: convolve(x, this).view(len(x), -1, outputs)

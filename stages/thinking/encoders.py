@@ -58,10 +58,11 @@ class Encoders:
         marks = [index for index, id in enumerate(draft.ids) if id in self._placeholders]
         if [self._placeholders[draft.ids[index]] for index in marks] != [item.kind for item in draft.media]:
             raise RequestError("the text in `messages` holds the model's own placeholder for a sound or a picture")
-        sounds = self._sounds([item for item in draft.media if item.kind == "audio"])
-        unused = iter(sounds)
-        items = [next(unused) if item.kind == "audio" else self._picture(item) for item in draft.media]
-        check_length(len(draft.ids) + sum(item.length - 1 for item in items))
+        sounds = self._sounds([item for item in draft.media if item.kind == "audio"], check_length)
+        unused, items = iter(sounds), list[_Item]()
+        for media in draft.media:  # checked as it grows: one picture's patches can take hundreds of megabytes
+            items.append(next(unused) if media.kind == "audio" else self._picture(media))
+            check_length(len(draft.ids) + sum(item.length - 1 for item in items))
 
         by_mark, ids, inserts, positions, following = dict(zip(marks, items, strict=True)), [], [], [], 0
         for index, id in enumerate(draft.ids):
@@ -74,27 +75,29 @@ class Encoders:
             following += int(offsets.max()) + 1
         return Prompt(ids, np.concatenate(positions) if any(item.grid for item in items) else None), inserts
 
-    def _sounds(self, media: list[Media]) -> list[_Item]:
+    def _sounds(self, media: list[Media], check_length: Callable[[int], object]) -> list[_Item]:
         """One request's sounds are padded together, as the makers' code does. That changes their last frames."""
         from ..media import decode_audio
 
-        if not media:
-            return []
-        rate = self._spectrogram.sampling_rate
-        clips = [decode_audio(item, rate) for item in media]
-        for item, clip in zip(media, clips, strict=True):
-            if len(clip) < _SHORTEST_SOUND:
+        rate, hop, clips = self._spectrogram.sampling_rate, self._spectrogram.hop_length, []
+        for item in media:
+            clips.append(decode_audio(item, rate))
+            if len(clips[-1]) < _SHORTEST_SOUND:
                 raise RequestError(f"`{item.field}` is shorter than {1000 * _SHORTEST_SOUND // rate} ms")
-        batch = self._spectrogram(
-            clips, sampling_rate=rate, padding=True, truncation=False, return_attention_mask=True, return_tensors="pt"
-        )
-        counts = batch["attention_mask"].sum(1).tolist()
-        items = []
-        for features, frames in zip(batch["input_features"], counts, strict=True):
-            values, (windows, rest) = features[:, :frames].contiguous(), divmod(frames, self._window)
-            length = windows * -(-self._window // 8) + -(-rest // 8)
-            items.append(_Item("audio", values, length, _digest(values, min(max(counts), self._window))))
+            check_length(sum(self._sound_length(len(clip) // hop) for clip in clips))
+        longest, items = max(map(len, clips), default=0), []
+        for clip in clips:
+            # Two windows of silence do all that more would, so a short sound costs little beside a long one.
+            padded = np.pad(clip, (0, min(longest - len(clip), 2 * _SHORTEST_SOUND)))
+            batch = self._spectrogram([padded], sampling_rate=rate, padding=True, truncation=False, return_tensors="pt")
+            values = batch["input_features"][0, :, : -(-len(clip) // hop)].contiguous()
+            digest = _digest(values, min(longest // hop, self._window))
+            items.append(_Item("audio", values, self._sound_length(values.shape[1]), digest))
         return items
+
+    def _sound_length(self, frames: int) -> int:
+        windows, rest = divmod(frames, self._window)
+        return windows * -(-self._window // 8) + -(-rest // 8)
 
     def _picture(self, media: Media) -> _Item:
         from ..media import decode_image

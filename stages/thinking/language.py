@@ -70,10 +70,13 @@ class LanguageModel(Model[Thought]):
         family = family_of(weights.checkpoint)
         config = weights.checkpoint.section(family.section, DecoderConfig)
         weights, shape = weights / family.prefix, (config.vocab_size, config.hidden_size)
+        # The largest tensors come first, while there is room for their pages in the file beside their copies.
+        self._embedding = Embedding(weights, weights.stored("model.embed_tokens.weight", *shape))
+        if config.tie_word_embeddings:
+            self._head = self._embedding.as_head(weights)
+        else:
+            self._head = linear(weights, weights.stored("lm_head.weight", *shape))
         self._decoder = Decoder(weights / "model", config, family.variant)
-        table = "model.embed_tokens.weight"
-        self._embedding = Embedding(weights, weights.stored(table, *shape))
-        self._head = linear(weights, weights.stored(table if config.tie_word_embeddings else "lm_head.weight", *shape))
         # The tokens that each slot has seen. The last row is for padding.
         self._seen = torch.zeros(options.max_batch + 1, config.vocab_size, dtype=torch.bool, device=weights.device)
         padding = [
