@@ -7,10 +7,10 @@ from omni_orchestrate.stages.contract import Emitted, Failed, Finished, Recorded
 from omni_orchestrate.stages.payloads import join
 
 
-def build(stage_type, model=None, inputs=(), device="cpu", **options):
+def build(stage_type, model=None, inputs=(), device="cpu", threads=2, **options):
     options = msgspec.convert(options, stage_type.Options)
     model = model and str(model)
-    return stage_type(Setup(options=options, model=model, inputs=frozenset(inputs), device=device, threads=2))
+    return stage_type(Setup(options=options, model=model, inputs=frozenset(inputs), device=device, threads=threads))
 
 
 def start(stage, request=None, *, inputs=(), wanted=None, seed=0, journal=(), asks=None, **params):

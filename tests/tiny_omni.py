@@ -19,7 +19,10 @@ TEMPLATE = (
 
 def tiny_config(t):
     def rope():  # the old spelling, as in the released file; both transformers 4 and 5 read it
-        return {"rope_theta": 1e6, "rope_scaling": {"rope_type": "default", "mrope_section": [6, 5, 5], "interleaved": True}}
+        return {
+            "rope_theta": 1e6,
+            "rope_scaling": {"rope_type": "default", "mrope_section": [6, 5, 5], "interleaved": True},
+        }
 
     media = {
         "audio_token_id": t["<|audio_pad|>"],
@@ -32,7 +35,11 @@ def tiny_config(t):
         "position_id_per_seconds": 13,
         "seconds_per_chunk": 2,
     }
-    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}  # heads * head_dim != hidden, as released
+    heads = {
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 32,
+    }  # heads * head_dim != hidden, as released
     return {
         "architectures": ["Qwen3OmniMoeForConditionalGeneration"],
         "model_type": "qwen3_omni_moe",
