@@ -134,6 +134,8 @@ class Encoder:
             stream.codec_context.thread_count = 1
             if self._format in ("mp3", "opus", "aac"):
                 stream.codec_context.bit_rate = 96_000 if self._rate >= 22050 else 4 * self._rate
+            if self._format == "mp3":  # LiveKit drops the first frame, so the second must keep no bits in it
+                stream.codec_context.options = {"reservoir": "0"}
             self._stream = stream
         self._container.mux(self._stream.encode(frame))
 
