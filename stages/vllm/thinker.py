@@ -86,7 +86,9 @@ class VllmThinker(BaseThinker):
         super().__init__(InputProcessor(self._tokenizer, self._vocabulary, config.get_hidden_size(), bool(self._media)))
         with self.engine.starting():
             self._adapters.load(self.engine, setup.device)
-            self._try_out()
+            self._try_out(Request(token_ids=[0, 1], cache_salt="start-up"))
+            if self._media:
+                self._try_out(Request(messages=omni.example_messages(self.engine), cache_salt="start-up"))
 
     def _defaults(self, options: Any) -> dict[str, Any]:
         longest = self._checkpoint.config.get("max_position_embeddings", options.context)
@@ -108,16 +110,16 @@ class VllmThinker(BaseThinker):
             raise SetupError("with `enforce_eager` on a GPU, this vLLM may overwrite hidden layer 0. Use vLLM 0.35.")
         return extraction_arguments(self._extraction.layers)
 
-    def _try_out(self) -> None:
-        """One short request, so that an API which has changed fails the start and not a caller."""
+    def _try_out(self, request: Request) -> None:
+        """A short request, so that an API which has changed fails the start and not a caller."""
         job = Job(
-            request=Request(cache_salt="start-up"),
+            request=request,
             params=ThinkerParams(max_tokens=2, ignore_eos=True, logprobs=0),
             seed=0,
             wanted=frozenset(["hidden"] if self._extraction else []),
             asks={"hidden": [{"layers": self._extraction.layers}]} if self._extraction else {},
         )
-        self.begin(job, Draft([0, 1]))
+        self.add(job)
         run = self._runs[self._names[job]]
         while not job.done and self.step():
             pass
