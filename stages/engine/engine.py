@@ -27,7 +27,7 @@ class Engine(Generic[S]):
     def __init__(self, model: Model[S], options: EngineOptions, gpus: float = 0) -> None:
         self._model, self._options, self._decoder = model, options, model.decoder
         self._device = device = model.decoder.device
-        self._batch_size = 0
+        self._steps = self._batch_size = 0
         self.context = min(options.context or 2**31, model.decoder.config.max_position_embeddings)
         try:
             padding = [

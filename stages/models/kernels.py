@@ -46,7 +46,7 @@ def _works(pack: Callable[[Tensor, Tensor | None], Kernel]) -> bool:
 def _fits_half(weight: Tensor) -> bool:
     """True of bfloat16 weights of ordinary size, where only values far below float32's rounding of the sum change."""
     least, most = weight.aminmax()
-    parts = weight.flatten().split(_CHECK_ELEMENTS)
+    parts = torch.split(weight.flatten(), _CHECK_ELEMENTS)
     return all(part.half().float().sub_(part).abs_().max() <= 1e-6 * max(-least, most) for part in parts)
 
 

@@ -52,6 +52,6 @@ class Predictor:
 
 def _cached(cache: Tensor, start: int, end: int, layer: int, queries: Tensor, keys_values: Tensor) -> Tensor:
     shape = (cache.shape[1], end - start)
-    cache[layer, :, start:end] = keys_values.unflatten(0, shape)
+    cache[layer, :, start:end] = torch.unflatten(keys_values, 0, shape)
     mask = None if start else torch.ones(end, end, dtype=torch.bool, device=cache.device).tril()
-    return attend(queries.unflatten(0, shape), cache[layer, :, :end], mask)
+    return attend(torch.unflatten(queries, 0, shape), cache[layer, :, :end], mask)

@@ -168,7 +168,7 @@ class Vocoder:
         def convolve(x: Tensor, this: _Pass) -> Tensor:
             windows = history(x, this).unfold(1, reach + 1, 1)[..., ::dilation].transpose(2, 3)
             columns = max(256, _WINDOW_ELEMENTS // windows[:, 0].numel())
-            parts = [multiply(part.flatten(2).contiguous()) for part in windows.split(columns, 1)]
+            parts = [multiply(part.flatten(2).contiguous()) for part in torch.split(windows, columns, 1)]
             return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
         return convolve
@@ -216,8 +216,8 @@ class Vocoder:
             mask = ((gaps >= 0) & (gaps < window) & (keys[:, None] >= 0))[:, None]
 
             def windowed(layer: int, queries: Tensor, keys_values: Tensor) -> Tensor:
-                history = histories[layer](keys_values.unflatten(0, (batch, frames)), this)
-                return attend(queries.unflatten(0, (batch, frames)), history, mask)
+                history = histories[layer](torch.unflatten(keys_values, 0, (batch, frames)), this)
+                return attend(torch.unflatten(queries, 0, (batch, frames)), history, mask)
 
             return decoder(x.flatten(0, 1), now.reshape(-1, 1).expand(-1, 3), windowed)[0].view(batch, frames, -1)
 

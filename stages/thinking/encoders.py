@@ -64,7 +64,8 @@ class Encoders:
             items.append(next(unused) if media.kind == "audio" else self._picture(media))
             check_length(len(draft.ids) + sum(item.length - 1 for item in items))
 
-        by_mark, ids, inserts, positions, following = dict(zip(marks, items, strict=True)), [], [], [], 0
+        by_mark = dict(zip(marks, items, strict=True))
+        ids, inserts, positions, following = list[int](), [], [], 0
         for index, id in enumerate(draft.ids):
             offsets = np.zeros((1, 3), np.int64)
             if item := by_mark.get(index):
@@ -142,7 +143,7 @@ def _load(kind: Any, config: Any, weights: Weights) -> Any:
     from transformers.initialization import no_init_weights
 
     # The parameters are allocated but never touched. The buffers, which no checkpoint holds, are computed.
-    with no_init_weights(), torch.device("meta" if weights.device.type == "meta" else "cpu"):  # type: ignore[no-untyped-call]
+    with no_init_weights(), torch.device("meta" if weights.device.type == "meta" else "cpu"):
         module = kind(config)
     state = {name: weights.get(name, *value.shape) for name, value in module.state_dict().items()}
     module.load_state_dict(state, assign=True)

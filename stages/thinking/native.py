@@ -59,7 +59,7 @@ class NativeThinker(BaseThinker):
         prompt, inserts = Prompt(draft.ids), []
         if draft.embeds is not None:
             embeds = draft.embeds.to(self.model.decoder.device, self.model.decoder.dtype, copy=True).contiguous()
-            inserts = [Insert(0, embeds, hashlib.sha256(embeds.view(torch.uint8).cpu().numpy()).digest())]
+            inserts = [Insert(0, embeds, hashlib.sha256(embeds.view(torch.uint8).cpu().numpy().data).digest())]
         elif draft.media:
             assert self.encoders
             prompt, inserts = self.encoders.expand(draft, lambda length: self.engine.fit(length, None, "max_tokens"))
