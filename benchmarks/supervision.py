@@ -34,9 +34,8 @@ def signals(pipeline: Pipeline) -> None:
         print(f"{number.name} is noticed in {took:.2f} s (target: {target})")
     next(stream := pipeline.stream(ENDLESS))
     stream.close()
-    print(
-        f"a closed stream is gone from every stage in {seconds(lambda: until(lambda: idle(pipeline))):.2f} s (target: 1)"
-    )
+    took = seconds(lambda: until(lambda: idle(pipeline)))
+    print(f"a closed stream is gone from every stage in {took:.2f} s (target: 1)")
 
 
 def stalled_readers(pipeline: Pipeline) -> None:

@@ -18,6 +18,7 @@ from .registry import NotAStage, find_stage
 from .stages import Setup, SetupError, Stage
 from .transport.endpoint import Endpoint, Poller
 from .transport.messages import Hello, LostLink, Ready
+from .transport.wire import typed
 from .worker import DRIVER, Worker
 
 _MOST_THREADS = 16  # by default: a decode step is too small to gain from more
@@ -51,7 +52,7 @@ class StageActor:
 def _live(spawn: Spawn, endpoint: Endpoint, poller: Poller) -> str:
     try:
         stage = _build(spawn)
-        endpoint.send(DRIVER, Ready(spawn.replica, dict(stage.asks()), list(stage.voices())))
+        endpoint.send(DRIVER, Ready(spawn.replica, dict(stage.asks()), list(map(str, stage.voices()))))
     except (SetupError, NotAStage) as error:
         return f"could not start: {error}"
     except (Exception, SystemExit):
@@ -78,7 +79,7 @@ def _build(spawn: Spawn) -> Stage:
     kind = find_stage(spawn.uses, Path(spawn.stage_folder))
     return kind.load(
         Setup(
-            options=msgspec.convert(spawn.options, kind.Options),
+            options=typed(spawn.options, kind.Options),
             name=seat.stage,
             model=spawn.model,
             device="cuda" if seat.gpus else "cpu",

@@ -4,17 +4,20 @@ import itertools
 import weakref
 from collections.abc import Callable
 
+from msgspec import ValidationError
+
 from .errors import PipelineError, RequestTimeout, StageError
 from .fleet import Fleet, Later, Member
 from .flight import Flight
 from .graph import Graph
+from .results import Result
 from .stages import RequestError
 from .transport import messages as m
 from .transport.channel import Gap
 from .transport.wire import Unsendable
 
 # A request that was in a stage for two of its deaths, and got no further in between, is a suspect. Suspects run one at
-# a time, so a third death points at one request.
+# a time, so a third death points at one request, or a fourth if newcomers were beside it for the third.
 _SUSPECT, _GUILTY = 2, 3
 _LOST_LINKS = 5
 _TRIAL_POLL_SECONDS = 0.2
@@ -68,13 +71,15 @@ class Dispatcher:
     def on_death(self, member: Member, cause: str, *, give_up: bool = False) -> None:
         stage, hit = member.seat.stage, [flight for flight in self._running.values() if flight.relies_on(member)]
         working = [flight for flight in hit if flight.key in member.active]
-        guilty = [flight for flight in working if flight.strike(stage) >= _GUILTY]
+        guilty = [flight for flight in working if flight.strike(stage) >= _GUILTY + (len(working) > 1)]
         if guilty or (len(working) == 1 and self._cannot_resume(working[0])):
             member.failures = 0  # one bad request must not use up the restarts that all others depend on
         self._fleet.replace(member, cause, give_up=give_up)
         for flight in hit:
             if flight in guilty:
-                self.abort(flight, StageError(stage, f"{cause}\nThis request was in it for {_GUILTY} deaths in a row."))
+                self.abort(
+                    flight, StageError(stage, f"{cause}\nThis request was in it for {flight.strikes} deaths in a row.")
+                )
             else:
                 self._restart(flight, stage, cause)
         self.start_waiting()
@@ -147,7 +152,13 @@ class Dispatcher:
     def _finish(self, flight: Flight, error: Exception | None, *, aborted: bool = False) -> None:
         self.flights.remove(flight)
         self._on_end()
-        result = flight.result()
+        try:
+            result = flight.result()
+        except ValidationError as cause:
+            result, error = (
+                Result(id=flight.order.id),
+                error or PipelineError(f"a stage's journal is not tokens: {cause}"),
+            )
         if error:
             result.finish_reason, result.error = "error", str(error)
         elif aborted:

@@ -34,7 +34,7 @@ class Driver:
     dispatcher: Dispatcher
 
     def __init__(self, graph: Graph, progress: Callable[[str], None]) -> None:
-        self.graph, self._progress = graph, progress
+        self.graph, self._show = graph, progress
         self.started: Future[list[str]] = Future()  # the voices
         self._room = threading.Semaphore(graph.limits.requests)
         self._poller = Poller()
@@ -107,6 +107,10 @@ class Driver:
             self._poller.poll(self._timers[0][0] - time.monotonic() if self._timers else None)
             while self._timers and self._timers[0][0] <= time.monotonic():
                 heapq.heappop(self._timers)[2]()
+
+    def _progress(self, line: str) -> None:
+        with contextlib.suppress(Exception):  # such as a closed pipe, which is no reason to fail every request
+            self._show(line)
 
     def _stop(self, why: PipelineError) -> None:
         self._stopped = self._stopped or why

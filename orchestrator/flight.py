@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol
 
-import msgspec
 from msgspec.structs import asdict
 
 from .errors import StageError
@@ -177,10 +176,10 @@ class Flight:
     def _release(self, data: m.Data) -> None:
         edge, took = self._graph.edges[data.edge], partial(self._took, self._attempt.receivers[data.edge])
         try:
-            piece = typed(data.payload, edge.payload)
-        except msgspec.ValidationError as error:
+            length = size(piece := typed(data.payload, edge.payload))
+        except Exception as error:  # it is a user's type, and this thread serves every request
             raise StageError(edge.source, f"sent the wrong type on its port '{edge.source_port}': {error}") from None
-        output, length = edge.target_port, size(piece)
+        output = edge.target_port
         repeated = self._delivered[output] - self._attempt.offsets[edge.id]
         self._attempt.offsets[edge.id] += length
         if repeated > 0 and repeated >= length:

@@ -159,6 +159,8 @@ class Graph:
             kind = find_stage(config.uses, folder)
         except NotAStage as cause:
             raise error((*keys, "uses"), f"{owner} uses '{config.uses}', but {cause}") from cause.__cause__
+        if taken := sorted(set(kind.Options.__struct_fields__) & set(common)):
+            raise error((*keys, "uses"), f"{owner} has an option '{taken[0]}', a name that the graph uses. Rename it.")
         options = {key: data[key] for key in data if key not in common}
         self._convert(options, kind.Options, keys, owner, "option", common)
         if config.gpus > 1 and config.gpus % 1:

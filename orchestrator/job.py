@@ -74,9 +74,8 @@ class Job:
             ):
                 failures = 0
                 for row, result in self._results(pipeline, pool):
-                    failures += result.error is not None
                     with bar.external_write_mode() if sys.stderr.isatty() else contextlib.nullcontext():
-                        self._report(row, result)
+                        failures += not self._report(row, result)
                     trace.add(result)
                     bar.update()
                 return failures
@@ -115,13 +114,15 @@ class Job:
             try:
                 if type(given) not in (str, int):
                     raise ValueError(f"`id` must be text or a whole number, not {given!r}")
-                sound, key = self._folder.path / file_name(id), id_key(id)
+                sound, key = file_name(id), id_key(id)
                 if (first := lines.setdefault(key, row.line)) != row.line:
                     raise ValueError(f"line {first} has the same `id`, '{id}' (letter case aside)")
             except ValueError as error:
                 yield replace(row, error=row.error or str(error))
                 continue
-            if not arguments.resume and (key in self._folder.done or sound.exists()):
+            if self._folder.holds_foreign_sound(id):
+                raise UsageError(f"{self._folder.path / sound} is not a result of this job. Choose another --out.")
+            if not arguments.resume and key in self._folder.done:
                 raise UsageError(
                     f"{self._folder.path} already has a result for '{id}'. "
                     "Pass --resume to skip what is done, or choose another --out."
@@ -168,16 +169,18 @@ class Job:
             raise faults[0]
 
     def _answer(self, pipeline: Pipeline, row: Row) -> tuple[Row, Result]:
-        fields, error = copy.deepcopy(row.fields) if not row.error else {}, row.error
+        error = row.error
         try:
+            fields = copy.deepcopy(row.fields)
             read_files(fields, self._input.parent if self._input else Path())
-        except RequestError as cause:
-            error = str(cause)
+        except (RequestError, RecursionError) as cause:
+            error = error or str(cause)
         if error:
             return row, Result(id=row.fields["id"], finish_reason="error", error=error)
         return row, pipeline.generate_many([fields])[0]
 
-    def _report(self, row: Row, result: Result) -> None:
+    def _report(self, row: Row, result: Result) -> bool:
+        """False if the request failed."""
         extra: dict[str, Any] = {"line": row.line, "request": None if row.error else _digest(row)} if row.line else {}
         try:
             record = self._folder.write(result, **extra)
@@ -186,17 +189,18 @@ class Job:
                 f"cannot write to {self._folder.path}: {error.strerror}. Finished results are intact"
                 + (", and --resume will do the rest." if self._arguments.input else ".")
             ) from error
-        if result.error:
-            _say(f"error: {f'{self._name}:{row.line}: ' if row.line else ''}{result.error}")
+        if error_text := record["error"]:
+            _say(f"error: {f'{self._name}:{row.line}: ' if row.line else ''}{error_text}")
         if not sys.stdout.isatty():
             print(encode_record(record), flush=True)
-        elif not result.error:
+        elif not error_text:
             sound = record["audio"] and f"-> {self._folder.path / record['audio']}"
             others = [f"{name}: {value}" for name, value in record.get("outputs", {}).items()]
             text = "\n".join(filter(None, [*others, result.text, sound]))
             print(
                 "".join(character for character in text if character.isprintable() or character in "\n\t"), flush=True
             )
+        return not error_text
 
 
 def _digest(row: Row) -> str:

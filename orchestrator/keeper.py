@@ -15,6 +15,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import psutil
@@ -73,9 +74,10 @@ class Keeper:
             self._runner.start()
             return
         with theirs:
+            arguments = theirs.fileno(), folder, os.getpid()
             self._runner = subprocess.Popen(
                 # Not -m: Ray would put this file's folder on the workers' path.
-                [sys.executable, "-Pc", f"import {__name__} as k; k.main()", str(theirs.fileno()), str(folder)],
+                [sys.executable, "-Pc", f"import {__name__} as k; k.main()", *map(str, arguments)],
                 env={**os.environ, **(embedded_environment(folder) if self.embedded else {})},
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
@@ -103,6 +105,7 @@ def main() -> None:
     os.set_inheritable(fd, False)
     line, address = Line(fd), ray_address()
     adopt_orphans()
+    threading.Thread(target=_watch_parent, args=(int(sys.argv[3]), line), daemon=True).start()
     try:
         signal.signal(signal.SIGTERM, lambda *_: sys.exit())
         import ray
@@ -131,6 +134,13 @@ def main() -> None:
         remove_folder(folder)
         sys.stdout.flush()
         os._exit(0)  # Ray's exit handlers would wait for the processes that have just gone
+
+
+def _watch_parent(pid: int, line: Line) -> None:
+    """A child that the driver has forked keeps the line open after the driver's death."""
+    while os.getppid() == pid:
+        time.sleep(1)
+    line.hang_up()
 
 
 def adopt_orphans() -> None:

@@ -15,7 +15,7 @@ from .stages import Request, RequestError
 from .stages.errors import suggest
 from .transport.messages import Data
 from .transport.tensors import is_tensor
-from .transport.wire import Encoder, Unsendable
+from .transport.wire import Decoder, Encoder, Malformed, Unsendable
 from .validation import Invalid, convert
 
 RequestLike = Request | Mapping[str, Any] | str | Iterable[str] | AsyncIterable[str]
@@ -114,8 +114,10 @@ def _check_sendable(graph: Graph, fields: dict[str, Any]) -> None:
     encoder, size = Encoder(), 0
     for name, value in {**fields, "additional_information": list(extras), **extras}.items():
         try:
-            size += encoder.encode(Data(0, 0, 0, value))[1]
-        except Unsendable as error:
+            frames, length = encoder.encode(Data(0, 0, 0, value))
+            Decoder().decode(frames)  # a dict may have keys that can be written, but not read
+            size += length
+        except (Unsendable, Malformed) as error:
             raise RequestError(f"{ascii(f'`{name}`')[1:-1]} cannot be used: {error}") from None
     if size > graph.limits.request_mib << 20:
         raise RequestError(f"the request is larger than {graph.limits.request_mib} MiB, `limits.request_mib`")

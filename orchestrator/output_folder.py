@@ -1,6 +1,7 @@
 """A job's output folder: ID.wav for each request, and a line for each in results.jsonl.
 
-The line is written after the sound, so a request is done exactly when its line is there and has no error.
+The line is written after the sound, so a request is done exactly when its line is there and has no error. Between
+the two, a mark says that the sound is ours, so that a resumed job replaces no file but its own.
 """
 
 import contextlib
@@ -13,6 +14,7 @@ import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import msgspec
 
@@ -61,15 +63,24 @@ class OutputFolder:
         """Drop what a resumed job will do again: failed requests, a line that was cut off, and partial files."""
         for partial in self.path.glob(".*.partial"):
             partial.unlink()
+        for mark in self.path.glob(".*.pending"):
+            if not self._is_done(mark):
+                mark.with_name(mark.stem[1:]).unlink(missing_ok=True)
+            mark.unlink()
         if self._log.exists():
             with whole_file(self._log) as file:
                 file.writelines(line for line, record in self._records() if not record["error"])
 
+    def holds_foreign_sound(self, id: str) -> bool:
+        sound = self.path / file_name(id)
+        return id_key(id) not in self.done and sound.exists() and not _mark(sound).exists()
+
+    def _is_done(self, mark: Path) -> bool:
+        return id_key(unquote(mark.stem[1:].removesuffix(".wav"))) in self.done
+
     def write(self, result: Result, **extra: Any) -> dict[str, Any]:
         """Raises OSError, and then leaves no trace of this result."""
-        sound = None
-        if result.audio is not None and not result.error:
-            sound = result.save(self.path / file_name(result.id))
+        sound = self.path / file_name(result.id) if result.audio is not None and not result.error else None
         record = {
             "id": result.id,
             "text": result.text,
@@ -80,14 +91,27 @@ class OutputFolder:
             "audio": sound and sound.name,
             **extra,
         }
-        if others := _other_outputs(result):
-            record["outputs"] = others
         try:
+            record |= {"outputs": others} if (others := _other_outputs(result)) else {}
+        except (TypeError, ValueError, RecursionError) as error:
+            record |= {
+                "finish_reason": "error",
+                "error": f"an output cannot be written as JSON: {error}",
+                "audio": None,
+            }
+            sound = None
+        if sound is None:
+            self._append(encode_record(record))
+            return record
+        _mark(sound).touch()
+        try:
+            result.save(sound)
             self._append(encode_record(record))
         except OSError:
-            if sound:
-                sound.unlink()
+            sound.unlink(missing_ok=True)
+            _mark(sound).unlink()
             raise
+        _mark(sound).unlink()
         return record
 
     def close(self) -> None:
@@ -120,6 +144,10 @@ class OutputFolder:
                 yield line.rstrip() + b"\n", record
 
 
+def _mark(sound: Path) -> Path:
+    return sound.with_name(f".{sound.name}.pending")
+
+
 def encode_record(record: dict[str, Any]) -> str:
     """One line, whatever splits lines for the reader."""
     text = json.dumps(record, ensure_ascii=False)
@@ -129,5 +157,6 @@ def encode_record(record: dict[str, Any]) -> str:
 def _other_outputs(result: Result) -> dict[str, Any]:
     shown = (result.text, result.audio, result.codes)
     others = {name: value for name, value in result.outputs.items() if not any(value is each for each in shown)}
-    plain: dict[str, Any] = msgspec.to_builtins(others, enc_hook=lambda tensor: tensor.tolist(), str_keys=True)
+    # Through JSON, which turns NaN into null.
+    plain: dict[str, Any] = json.loads(msgspec.json.encode(others, enc_hook=lambda tensor: tensor.tolist()))
     return plain

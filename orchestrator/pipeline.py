@@ -50,7 +50,8 @@ class Pipeline:
     ) -> Self:
         """Start a graph file, or a shipped graph by name, and return when every stage has loaded.
 
-        `overrides` maps dotted paths to values, as `--set` does. `progress` may be a function that takes each line.
+        `overrides` maps dotted paths to values, as `--set` does. `progress` may be a function that takes each line;
+        the pipeline's own thread calls it, so it must not wait for the pipeline.
         """
         return cls(Graph.load(os.fspath(graph), overrides), progress)
 

@@ -5,6 +5,7 @@ import io
 import itertools
 import json
 import re
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from difflib import get_close_matches
@@ -93,28 +94,32 @@ class Rows:
                 "or image. Add one, or pass `--format text` for one prompt a line."
             )
         delimiter, names = header
+        if len(names) == 1 and (below := next(lines, None)):  # a title may be the one word "Text"
+            if (wider := _header(below.text)) and sum(name in _COLUMNS for name in wider[1]) > 1:
+                (delimiter, names), line = wider, below
+            else:
+                lines = itertools.chain([below], lines)
         self._check_columns(names, line.number)
+        again: deque[_Line] = deque()
         record: list[_Line] = []
 
         def texts() -> Iterator[str]:
-            for line in lines:
+            while line := again.popleft() if again else next(lines, None):
                 record.append(line)
                 yield line.text
 
         csv.field_size_limit(LINE_CHARACTERS)
-        reader = csv.reader(texts(), delimiter=delimiter, skipinitialspace=True, strict=True)
         while True:
             record.clear()
+            reader = csv.reader(texts(), delimiter=delimiter, skipinitialspace=True, strict=True)
             try:
                 cells = [cell.strip() for cell in next(reader)]
                 fault = next((line.fault for line in record if line.fault), None)
             except StopIteration:
                 return
-            except csv.Error as error:
-                cells, fault = (
-                    [],
-                    f"a quotation mark is misplaced or not closed, up to line {record[-1].number} ({error})",
-                )
+            except csv.Error:
+                cells, fault = [], "a quotation mark is misplaced, or not closed"
+                again.extendleft(reversed(record[1:]))  # the lines that it swallowed
             if fault:
                 yield Row(record[0].number, error=fault)
             elif any(cells) and [_column(cell) for cell in cells] != names:  # joined files repeat their header

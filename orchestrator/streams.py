@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from .errors import PipelineError
 from .graph import Edge
 from .results import Event, Result
 from .stages import Audio, Embedding, Frames, Scores
@@ -31,15 +32,15 @@ class Collector:
     def finish(self, result: Result, error: Exception | None) -> None:
         try:
             self._fill(result)
-        except (ValueError, TypeError, RuntimeError) as cause:
-            error = error or ValueError(f"an output's pieces do not fit together: {cause}")
+        except Exception as cause:  # the pieces are a user's, and this thread serves every request
+            error = error or PipelineError(f"an output's pieces do not fit together: {cause}")
             result.finish_reason, result.error = "error", str(error)
         with contextlib.suppress(InvalidStateError):  # the caller has cancelled
             self.future.set_result((result, error))
 
     def _fill(self, result: Result) -> None:
         # `text`, `audio` and `codes` take the output of that name, or else the first of their type.
-        for edge in sorted(self._outputs, key=lambda edge: edge.target_port in ("text", "audio", "codes")):
+        for edge in sorted(self._outputs, key=lambda edge: (edge.target_port in ("text", "audio", "codes"), -edge.id)):
             name, pieces = edge.target_port, self._pieces[edge.target_port]
             whole = join(pieces) if pieces else {str: "", Frames: Frames(np.zeros((0, 0), np.int64))}.get(edge.payload)
             event = Event.of(name, whole)

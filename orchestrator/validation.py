@@ -8,6 +8,7 @@ import msgspec
 from msgspec import inspect
 
 from .stages.errors import suggest
+from .transport.wire import typed
 
 S = TypeVar("S", bound=msgspec.Struct)
 
@@ -28,7 +29,9 @@ def convert(data: Any, kind: type[S], noun: str, also: Iterable[str] = ()) -> S:
         if key not in kind.__struct_fields__:
             raise Invalid(key, f"has no {noun} '{key}'. {suggest(key, [*kind.__struct_fields__, *also])}")
     try:
-        return msgspec.convert(data, kind)
+        converted: S = typed(data, kind)
+    except (TypeError, NameError) as error:
+        raise Invalid(None, f"declares a {noun} of a type that cannot be read: {error}") from None
     except msgspec.ValidationError as error:
         if match := re.fullmatch(r"(.*) - at (?:`key` in )?`\$\.((\w+).*)`", str(error), re.DOTALL):
             cause, path, key = match.groups()
@@ -36,6 +39,7 @@ def convert(data: Any, kind: type[S], noun: str, also: Iterable[str] = ()) -> S:
         if match := re.fullmatch(r"Object missing required field `(.*)`", str(error)):
             raise Invalid(None, f"needs the {noun} '{match[1]}'") from None
         raise Invalid(None, f"is not valid: {error}") from None
+    return converted
 
 
 def _choices(kind: type[msgspec.Struct], key: str) -> str:

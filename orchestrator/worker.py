@@ -9,14 +9,14 @@ from typing import Any
 import msgspec
 from msgspec.structs import asdict
 
-from .stages import Job, Request, RequestError, Stage
+from .stages import Audio, Embedding, Frames, Job, Request, RequestError, Scores, Stage, Tokens
 from .stages.contract import Action, Emitted, Failed, Finished, Recorded
 from .stages.errors import suggest
 from .stages.payloads import size
 from .transport import messages as m
 from .transport.channel import Gap, Receiver, Sender
 from .transport.endpoint import Endpoint, Poller
-from .transport.wire import Unsendable, typed
+from .transport.wire import typed
 
 log = logging.getLogger(__name__)
 
@@ -110,11 +110,15 @@ class Worker:
             if sender := task.senders.get(message.edge):
                 sender.credit(message)
                 task.job.paused = any(sender.blocked for sender in task.senders.values())
+                # With no reader left, only a journal gives a reason to go on: it is part of the result.
+                if self._stage.journal_entry is Any and all(each.taken is None for each in task.senders.values()):
+                    task.job.finish()
         elif receiver := task.receivers.get(message.edge):
             try:
                 receiver.accept(message)
-            except Gap as gap:
-                task.job.fail(gap)
+            except Gap:  # the driver will start the request again
+                del task.receivers[message.edge]
+                self._endpoint.send(DRIVER, m.LostLink(self._replica, receiver.link.peer))
             self._with_input[task] = None
 
     def _start(self, start: m.Start) -> None:
@@ -134,8 +138,8 @@ class Worker:
                 journal=[typed(entry, self._stage.journal_entry) for entry in start.journal],
                 outbox=self._outbox,
             )
-        except msgspec.ValidationError as error:
-            self._endpoint.send(DRIVER, m.Failure(start.key, self._replica, *Failed.of(error)))
+        except Exception as error:
+            self._endpoint.send(DRIVER, self._failure(start.key, Failed.of(error)))
             return
         receivers = {link.edge: Receiver(start.key, link) for link in start.sources}
         senders = {link.edge: Sender(start.key, link) for link in start.targets}
@@ -206,8 +210,8 @@ class Worker:
             if task := self._by_job.get(job):
                 try:
                     self._act(task, action)
-                except (Unsendable, RequestError, LookupError) as error:
-                    self._close(task, m.Failure(task.key, self._replica, *Failed.of(error)))
+                except Exception as error:  # what a stage emits can be anything
+                    self._close(task, self._failure(task.key, Failed.of(error)))
         return bool(actions)
 
     def _act(self, task: _Task, action: Action) -> None:
@@ -225,13 +229,18 @@ class Worker:
                     if not receiver.ended:
                         self._endpoint.send(receiver.link.peer, receiver.detach())
                 times = (task.began, task.first_output or time.time(), time.time())
-                self._close(task, m.Done(task.key, self._replica, reason, times, task.job.prompt_tokens))
-            case Failed(message, traceback):
-                self._close(task, m.Failure(task.key, self._replica, _printable(message), _printable(traceback)))
+                read = None if task.job.prompt_tokens is None else int(task.job.prompt_tokens)
+                self._close(task, m.Done(task.key, self._replica, str(reason), times, read))
+            case Failed():
+                self._close(task, self._failure(task.key, action))
 
     def _emit(self, task: _Task, port: str, data: Any) -> None:
         if port not in self._stage.outputs:
             raise LookupError(f"there is no output port '{port}'. {suggest(port, self._stage.outputs)}")
+        if self._stage.outputs[port] is Any and isinstance(data, Audio | Frames | Tokens | Embedding | Scores):
+            raise TypeError(
+                f"port '{port}' has no type, so this would arrive as a dict. Declare it as {type(data).__name__}."
+            )
         for sender in task.senders.values():
             if sender.link.port == port and sender.taken is not None:
                 sender.sent_bytes += self._endpoint.send(sender.link.peer, sender.data(data, task.behind))
@@ -252,7 +261,7 @@ class Worker:
             log.exception("stage '%s' raised while removing a job", self._name)
         self._endpoint.send(DRIVER, last)
 
-
-def _printable(text: Any) -> Any:
-    """An error may quote a lone surrogate, which cannot be sent."""
-    return text and text.encode(errors="backslashreplace").decode()
+    def _failure(self, key: int, failed: Failed) -> m.Failure:
+        # An error may quote a lone surrogate, which cannot be sent.
+        message, traceback = (text and text.encode(errors="backslashreplace").decode() for text in failed)
+        return m.Failure(key, self._replica, message or "", traceback)

@@ -88,9 +88,9 @@ class Job:
         """End every output port. The stage hears no more of this job, except for `remove`."""
         self._end(Finished(reason))
 
-    def fail(self, error: BaseException) -> None:
-        """Fail this request and no other."""
-        self._end(Failed.of(error))
+    def fail(self, error: BaseException | str) -> None:
+        """Fail this request and no other. A plain message counts as a `RequestError`."""
+        self._end(Failed.of(RequestError(error) if isinstance(error, str) else error))
 
     def _end(self, action: Action) -> None:
         if not self.done:

@@ -2,12 +2,15 @@
 
 import inspect
 from collections.abc import Callable, Generator, Iterable, Iterator
+from copy import copy
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, ClassVar, TypeVar, get_args, get_origin, get_type_hints
 from weakref import WeakSet
 
 import msgspec
 import numpy as np
+from msgspec.structs import asdict
 
 from .contract import Job, Settings, Setup, Stage
 from .payloads import Audio, Frames, Tokens, join
@@ -16,6 +19,7 @@ from .request import Request
 F = TypeVar("F", bound=Callable[..., Any])
 
 _PORT_NAMES: dict[Any, str] = {str: "text", Audio: "audio", Frames: "frames", Tokens: "tokens"}
+_FROM_SETUP = ("model", "device", "threads")  # keys that every stage has, which `__init__` may take by name
 _PER_PIECE: WeakSet[Callable[..., Any]] = WeakSet()
 _RESUMABLE: WeakSet[Callable[..., Any]] = WeakSet()
 
@@ -51,10 +55,13 @@ class _FunctionStage(Stage):
     target: ClassVar[Any]
     signature: ClassVar[_Signature]
     piecewise: ClassVar[bool]
+    from_setup: ClassVar[list[str]]
 
     def __init__(self, setup: Setup) -> None:
         target = type(self).target
-        self.function: Any = target(**msgspec.structs.asdict(setup.options)) if inspect.isclass(target) else target
+        given = {"model": setup.model, "device": setup.device, "threads": setup.threads}
+        known = {name: given[name] for name in self.from_setup if given[name] is not None}
+        self.function: Any = target(**asdict(setup.options), **known) if inspect.isclass(target) else target
         self.calls: dict[Job, _Call] = {}
 
     def add(self, job: Job) -> None:
@@ -98,7 +105,7 @@ class _FunctionStage(Stage):
                 return
             if self.signature.request_name:
                 arguments[self.signature.request_name] = job.request
-            result = self.function(**arguments, **msgspec.structs.asdict(job.params))
+            result = self.function(**arguments, **asdict(job.params))
             call.running, call.called = result if isinstance(result, Iterator) else iter([result]), True
         for piece in call.running:
             if piece is not None:
@@ -126,7 +133,8 @@ def _read(function: Callable[..., Any], *, method: bool, all_settings: bool = Fa
         if kind is Request:
             signature.request_name = name
         elif all_settings or has_default or parameter.kind is parameter.KEYWORD_ONLY:
-            signature.settings.append((name, kind, parameter.default) if has_default else (name, kind))
+            default = msgspec.field(default_factory=partial(copy, parameter.default))
+            signature.settings.append((name, kind, default) if has_default else (name, kind))
         elif get_origin(kind) in (Iterator, Iterable):
             raise TypeError(f"'{name}' cannot be an iterator. Mark the function @per_piece, or subclass Stage")
         else:
@@ -149,6 +157,8 @@ def as_stage(target: Any) -> type[Stage]:
     options = []
     if is_class and inspect.isfunction(target.__init__):
         options = _read(target.__init__, method=True, all_settings=True).settings
+    from_setup = [option for option in options if option[0] in _FROM_SETUP]
+    options = [option for option in options if option[0] not in _FROM_SETUP]
     piecewise = target in _PER_PIECE or function in _PER_PIECE
     if piecewise and len(signature.inputs) != 1:
         raise TypeError("@per_piece needs exactly one input")
@@ -161,6 +171,8 @@ def as_stage(target: Any) -> type[Stage]:
         "target": target,
         "signature": signature,
         "piecewise": piecewise,
+        "from_setup": [name for name, *_ in from_setup],
+        "needs_model": any(name == "model" and not default for name, _, *default in from_setup),
         "resumable": target in _RESUMABLE or function in _RESUMABLE,
         "inputs": signature.inputs,
         "outputs": {_PORT_NAMES.get(returns, "out"): returns},

@@ -23,6 +23,12 @@ class Audio(Struct, frozen=True):
     samples: Array
     sample_rate: int
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.samples, np.ndarray) or self.samples.ndim != 1 or self.samples.dtype.kind != "f":
+            raise TypeError("Audio's samples must be a NumPy array of floats with one axis")
+        if not 0 < self.sample_rate < 2**31:
+            raise ValueError(f"Audio's sample rate cannot be {self.sample_rate}")
+
 
 class Frames(Struct, frozen=True):
     """Consecutive codec frames of one request."""
@@ -133,6 +139,8 @@ def join(pieces: Sequence[Any]) -> Any:
         case str():
             return "".join(pieces)
         case Audio():
+            if len(rates := {piece.sample_rate for piece in pieces}) > 1:
+                raise ValueError(f"the pieces of one sound have different rates: {sorted(rates)}")
             return replace(first, samples=np.concatenate([piece.samples for piece in pieces], dtype=np.float32))
         case Frames():
             return Frames(np.concatenate([piece.codes for piece in pieces]))

@@ -67,6 +67,7 @@ def serve(nodes):
     try:
         cluster = RayCluster(shutdown_at_exit=False)
         defaults = {"num_cpus": 2, "num_gpus": 0, "object_store_memory": 80 << 20, "include_dashboard": False}
+        defaults["dashboard_agent_listen_port"] = 0  # by default every node on the machine wants the same one
         started = [cluster.add_node(**defaults | node) for node in nodes]
         ids = [node.node_id for node in started]
         print(json.dumps([cluster.address, cluster.webui_url, ids]), file=replies, flush=True)

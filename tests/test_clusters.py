@@ -58,6 +58,18 @@ def test_a_graph_that_does_not_fit_waits_only_if_told_to(nodes, tmp_path):
         Pipeline.from_yaml(graph, {"limits.placement_seconds": 2})
 
 
+def test_a_broken_connection_between_two_live_stages_loses_nothing(nodes, tmp_path):
+    stages = {
+        "count": {"uses": "count_and_cut", "labels": {"side": "left"}},
+        "upper": {"uses": "upper", "inputs": ["count"], "labels": {"side": "right"}},
+    }
+    with Pipeline.from_yaml(toy_graph(tmp_path, stages, {"text": "upper"})) as pipeline:
+        params = {"count": {"reader": replica(pipeline, "upper").pid, "flag": str(tmp_path / "cut")}}
+        assert pipeline.generate({"text": "a", "params": params}).text == "".join(f"A{n} " for n in range(200))
+        assert (tmp_path / "cut").exists()
+        assert [each.restarts for each in pipeline.status()] == [0, 0]
+
+
 def test_a_pipeline_joins_the_users_own_ray_and_leaves_it_running(nodes, tmp_path):
     graph = toy_graph(tmp_path, {"count": {"uses": "count"}}, {"text": "count"})
     script = f"""

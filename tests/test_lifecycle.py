@@ -1,5 +1,6 @@
 """The embedded Ray: it contacts nothing, and however the driver ends, nothing stays."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -19,7 +20,7 @@ class Run:
     def __init__(self, folder, stage):
         self.temporary, self.home = Path(tempfile.mkdtemp(dir="/tmp")), folder / "home"
         self.home.mkdir()
-        self.contacts, self.shared_memory = folder / "contacts", set(Path("/dev/shm").iterdir())
+        self.contacts = folder / "contacts"
         graph = toy_graph(folder, {"one": stage, "where": {"uses": "where"}}, {"text": "one", "where": "where"})
         environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")} | {
             "HOME": str(self.home),
@@ -35,11 +36,20 @@ class Run:
     def wait_for(self, text):
         assert any(text in line for line in self.process.stderr), f"it never said {text!r}"
         self.family = psutil.Process(self.process.pid).children(recursive=True)
+        maps = self.ask_family(psutil.Process.memory_maps)
+        self.shared_memory = [Path(each.path) for each in maps if each.path.startswith("/dev/shm/")]
+
+    def ask_family(self, question):
+        answers = []
+        for process in self.family:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                answers += question(process)
+        return answers
 
     def assert_nothing_stays(self):
         assert [process for process in self.family if alive(process)] == []
         assert list(self.temporary.iterdir()) == list(self.home.iterdir()) == []
-        assert set(Path("/dev/shm").iterdir()) <= self.shared_memory
+        assert not any(path.exists() for path in self.shared_memory)
         assert "refused" not in self.contacts.read_text()
 
 
@@ -56,7 +66,7 @@ def start(tmp_path):
 def test_a_normal_run_stays_on_loopback_and_leaves_nothing(start):
     run = start({"uses": "count"})
     run.wait_for("[2/2]")
-    sockets = [each for process in run.family if alive(process) for each in process.net_connections("inet")]
+    sockets = run.ask_family(psutil.Process.net_connections)
     addresses = {address.ip for each in sockets for address in (each.laddr, each.raddr) if address}
     assert addresses
     assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
@@ -71,9 +81,9 @@ def test_a_normal_run_stays_on_loopback_and_leaves_nothing(start):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
 def test_a_signal_in_mid_request_leaves_nothing(start, number):
-    run = start({"uses": "count", "params": {"pause": 600}})
+    run = start({"uses": "hang"})
     print("a", file=run.process.stdin, flush=True)
-    run.wait_for("[2/2]")
+    run.wait_for("a request is here")  # what a stage prints reaches the terminal
     os.killpg(run.process.pid, number)  # to the whole group, as a terminal sends it
     if number == signal.SIGKILL:
         until(lambda: not any(map(alive, run.family)), seconds=10)

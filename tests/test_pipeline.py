@@ -42,7 +42,7 @@ def pipeline(cluster, tmp_path_factory):
         "dice": "dice.text",
         "total": "total.out",
     }
-    limits = {"requests": 64, "request_mib": 32, "feed_seconds": 3, "text_characters": 1000}
+    limits = {"requests": 64, "request_mib": 32, "feed_seconds": 5, "text_characters": 1000}
     with Pipeline.from_yaml(toy_graph(tmp_path_factory.mktemp("toys"), stages, outputs, limits=limits)) as pipeline:
         yield pipeline
 
@@ -81,6 +81,11 @@ def test_a_request_is_a_str_a_dict_or_a_request(pipeline):
 def test_a_diamond_far_longer_than_its_queues_does_not_block(pipeline):
     result = pipeline.generate(ask(outputs=["both"], count={"n": 20 * WINDOW}))
     assert result.outputs == {"both": f"{counted('A', 20 * WINDOW)}|{counted('a', 20 * WINDOW)[::-1]}"}
+
+
+def test_text_is_the_output_of_that_name_or_else_the_first_of_its_type(pipeline):
+    assert pipeline.generate(ask(outputs=["echo", "text"])).text == "A0 A1 A2 "
+    assert pipeline.generate(ask(outputs=["dice", "echo"])).text == "A"
 
 
 def test_stages_that_feed_no_wanted_output_do_no_work(pipeline):

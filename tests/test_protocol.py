@@ -87,6 +87,8 @@ class World:
                 link.popleft()  # otherwise it arrives twice
             if target != DRIVER:
                 self.inboxes[target].append(message)
+            elif isinstance(message, m.LostLink):
+                self.restart()
             elif not isinstance(message, m.Stats) and message.key == self.key:
                 try:
                     self.flight.on_message(message)

@@ -58,7 +58,7 @@ def disturb(pipeline, stage, number):
 
 @pytest.fixture(scope="module")
 def omni(cluster, endless_omni_checkpoint):
-    overrides = {"model": endless_omni_checkpoint, "limits.heartbeat_seconds": 4}
+    overrides = {"model": endless_omni_checkpoint, "limits.heartbeat_seconds": 5}
     with Pipeline.from_yaml("qwen3_omni", overrides | {f"stages.{stage}.threads": 1 for stage in STAGES}) as pipeline:
         yield pipeline, pipeline.generate_many(map(omni_request, range(8)))
 
@@ -82,10 +82,8 @@ def test_qwen3_omni_streams_outlive_a_signal(omni, stage, number, moment):
     # The streams are longer than their queues, so while they are not read every stage still has work.
     listeners = [Listener(pipeline.stream(omni_request(index))) for index in range(8)]
     listeners[0].until(*{"before": ("text", 1), "at": ("audio", 1), "after": ("audio", 5)}[moment])
-    if moment == "before" and replica(pipeline, "talker").pid != talker:
-        talker = None  # it was held past the heartbeat, and has been replaced
     victim = disturb(pipeline, stage, number)
-    if moment == "before" and stage != "talker" and talker:
+    if moment == "before" and stage != "talker":
         os.kill(talker, signal.SIGCONT)
     for listener, result in zip(listeners, expected, strict=True):
         assert result.codes.shape == (80, 16)

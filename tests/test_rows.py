@@ -27,6 +27,7 @@ def read(text, suffix, encoding="utf-8"):
         ("\n" + JSONL.replace("}\n", "}  \n\n").rstrip(), ".txt"),
         (CSV, ".csv"),
         (CSV, ".txt"),
+        ("Text\n" + CSV, ".csv"),
         ('Speech jobs;;\n;;\n ID ;Text;SEED\na;Café, please;7,0\n;;\n\nb;"Say ""hi""";\n', ".CSV"),
         ('sep=\t\nid\ttext\tseed\tnotes\na\tCafé, please\t7\tsoon\nb\tSay "hi"\n', ".tsv"),
     ],
@@ -56,6 +57,7 @@ def test_a_single_column_keeps_its_commas_and_a_cell_its_line_breaks():
         (".csv", b"Hello, world,1", "more cells than the header"),
         (".csv", b"Hello,1.000", "whole number"),
         (".csv", b'"Hello" world,1', "quotation mark"),
+        (".csv", b'"Hello,1', "quotation mark"),
     ],
 )
 def test_a_bad_row_is_reported_with_its_line_and_the_rest_go_on(monkeypatch, suffix, bad, cause):

@@ -68,6 +68,14 @@ def test_a_batch_reports_bad_rows_and_never_overwrites(graph):
     assert ["for another request" in record["error"] for record in results_in("out") if record["error"]] == [True]
 
 
+def test_a_file_that_the_job_did_not_write_is_never_replaced(graph):
+    write_jobs({"id": "question", "text": "a"})
+    Path("question.wav").write_text("a recording")
+    done = cli("run", graph, "--input", "jobs.jsonl", "--out", ".", "--resume")
+    assert (done.returncode, Path("question.wav").read_text()) == (2, "a recording")
+    assert "question.wav is not a result of this job" in done.stderr
+
+
 def test_a_killed_job_resumes_with_each_result_exactly_once(graph):
     write_jobs(*({"id": n, "text": "x" * n, "params": {"tone": {"pause": 0.03}}} for n in range(1, 101)))
     log = Path("out/results.jsonl")
@@ -77,6 +85,8 @@ def test_a_killed_job_resumes_with_each_result_exactly_once(graph):
     with log.open("a") as file:
         file.write('{"id": "100", "te')  # as if it had died in mid-line
     Path("out/.dead.partial").touch()
+    Path("out/100.wav").write_text("as if it had died before the line")
+    Path("out/.100.wav.pending").touch()
     first = json.loads(log.read_text().splitlines()[0])
     written = Path("out", first["audio"]).stat().st_mtime_ns
     assert cli("run", graph, "--input", "jobs.jsonl", "--resume").returncode == 0
@@ -97,7 +107,7 @@ def test_a_full_disk_is_a_clear_error_that_spoils_no_result(graph, monkeypatch, 
     def report_onto_a_small_disk(*arguments):
         resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))
         try:
-            report(*arguments)
+            return report(*arguments)
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
@@ -116,13 +126,13 @@ def test_a_full_disk_is_a_clear_error_that_spoils_no_result(graph, monkeypatch, 
 def test_a_terminal_is_prompted_and_answered(graph):
     terminal, other_end = pty.openpty()
     with subprocess.Popen([*COMMAND, "run", graph], stdin=other_end, stdout=other_end, stderr=other_end) as process:
+        os.close(other_end)  # so that reading fails if it dies
         screen = b""
         for expected, typed in ((b"\n> ", b"hello\n"), (b".wav\r\n> ", b"\x04")):
-            while not screen.endswith(expected):
+            while expected not in screen:
                 screen += os.read(terminal, 4096)
             os.write(terminal, typed)
     os.close(terminal)
-    os.close(other_end)
     assert process.returncode == 0
     assert b"HELLO\r\n-> out/" in screen
     assert frames(Path("out", results_in("out")[0]["audio"])) == 500

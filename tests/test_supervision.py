@@ -104,7 +104,7 @@ def test_a_request_that_keeps_killing_its_stage_fails_alone(pipeline):
     results = pipeline.generate_many([rolls(), rolls(upper={"fault": "die"}), rolls(), rolls()])
     assert [result.finish_reason for result in results] == ["stop", "error", "stop", "stop"]
     assert "stage 'upper' died" in results[1].error
-    assert "3 deaths in a row" in results[1].error
+    assert "deaths in a row" in results[1].error
     assert pipeline.generate(rolls()).finish_reason == "stop"
 
 

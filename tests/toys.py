@@ -4,12 +4,14 @@ import ctypes
 import os
 import random
 import signal
+import socket
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 
 from omni_orchestrate.stages import Audio, Request, RequestError, Settings, SetupError, Stage, per_piece, resumable
 
@@ -141,3 +143,22 @@ class Slow:
 def tone(text: str, pause: float = 0) -> Audio:
     time.sleep(pause)
     return Audio(np.full(100 * len(text), 0.5, np.float32), 8000)
+
+
+def hang(text: str) -> str:
+    print("a request is here", flush=True)
+    time.sleep(600)
+    return text
+
+
+@resumable
+def count_and_cut(request: Request, reader: int = 0, flag: str = "") -> Iterator[str]:
+    """Half-way through its first attempt, it breaks its TCP connection to the process `reader`."""
+    for index in range(200):
+        if index == 100 and not Path(flag).exists():
+            ports = {each.laddr.port for each in psutil.Process(reader).net_connections() if each.status == "LISTEN"}
+            (link,) = (each for each in psutil.Process().net_connections() if each.raddr and each.raddr.port in ports)
+            with socket.fromfd(link.fd, link.family, link.type) as copy:
+                copy.shutdown(socket.SHUT_RDWR)
+            Path(flag).touch()
+        yield f"{request.text}{index} "

@@ -1,6 +1,7 @@
 """A message as ZMQ frames: a MessagePack header, then any tensors that are neither inline nor in the arena."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, get_origin
 
 import msgspec
@@ -120,11 +121,13 @@ class Decoder:
 
 
 def typed(value: Any, kind: Any) -> Any:
-    """A decoded payload as the type that its port declares. Raises `msgspec.ValidationError`."""
+    """Plain data, which may hold tensors, as a declared type. Raises `msgspec.ValidationError`."""
     return value if kind is Any else msgspec.convert(value, kind, dec_hook=_as_is)
 
 
 def _as_is(kind: Any, value: Any) -> Any:
+    if kind is Path and isinstance(value, str):
+        return Path(value)
     if not isinstance(value, get_origin(kind) or kind):
         raise TypeError(f"Expected `{kind.__name__}`, got `{type(value).__name__}`")
     return value
