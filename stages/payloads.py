@@ -153,4 +153,6 @@ def join(pieces: Sequence[Any]) -> Any:
             for piece in pieces:
                 states[piece.start - first.start :][: size(piece)] = piece.states
             return replace(first, states=states)
+        case Embedding() | Scores() if len(pieces) == 1:
+            return first
     return list(pieces)

@@ -14,7 +14,7 @@ class Reply:
 
     def __init__(self, job: Job, prompt: Prompt, tokenizer: Tokenizer, ends: frozenset[int], limit: int) -> None:
         self._job, self._tokenizer, self._limit = job, tokenizer, limit
-        params = job.params
+        params, job.prompt_tokens = job.params, len(prompt.ids) or None
         self._ends = frozenset(params.stop_token_ids) | (frozenset() if params.ignore_eos else ends)
         self._stops = [params.stop] if isinstance(params.stop, str) else params.stop
         self.tokens: list[int] = []
