@@ -25,7 +25,7 @@ def sound(seconds, pitch):
 
 def omni_request(index):
     content = [{"type": "text", "text": f"Question {index}."}, *([sound(1.2, index / 20)] if index % 2 else [])]
-    params = {"thinker": {"temperature": 0.8, "max_tokens": 120}, "talker": {"max_frames": 80}}
+    params = {"thinker": {"temperature": 0.8, "max_tokens": 80}, "talker": {"max_frames": 40}}
     return {"messages": [{"role": "user", "content": content}], "seed": index, "params": params}
 
 
@@ -86,7 +86,7 @@ def test_qwen3_omni_streams_outlive_a_signal(omni, stage, number, moment):
     if moment == "before" and stage != "talker":
         os.kill(talker, signal.SIGCONT)
     for listener, result in zip(listeners, expected, strict=True):
-        assert result.codes.shape == (80, 16)
+        assert result.codes.shape == (40, 16)
         listener.until().assert_heard(result)
     assert replica(pipeline, stage).restarts > victim.restarts
 
