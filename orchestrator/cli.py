@@ -1,6 +1,7 @@
 """The command line. It imports a command's code only to run it, so that --help answers at once."""
 
 import argparse
+import io
 import os
 import signal
 import sys
@@ -14,8 +15,10 @@ if TYPE_CHECKING:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Exit status: 0 all done, 1 some request or stage failed, 2 bad usage or graph, 128 + N after signal N."""
+    """Exit status: 0 all done, 1 some request or stage failed, 2 bad usage or graph, 128 + N cut short by signal N."""
     arguments = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # JSON is UTF-8 in any locale, and a terminal shows what it can
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="replace")
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _interrupt)
     try:

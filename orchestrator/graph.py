@@ -4,6 +4,7 @@ import graphlib
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -150,8 +151,10 @@ class Graph:
         keys, owner, error = ("stages", name), f"stage '{name}'", self.document.error
         if name == REQUEST or not re.fullmatch(r"\w[\w-]*", name):
             raise error(keys, f"a stage cannot be called '{name}'. Use letters, digits, - and _, but not '{REQUEST}'.")
-        if not isinstance(data, dict) or "uses" not in data:
-            self._convert(data, StageConfig, keys, owner, "option")  # says what is there in its place
+        if not isinstance(data, dict):
+            raise error(keys, f"{owner} must be a mapping, such as {{uses: {name}}}")
+        if "uses" not in data and (typos := get_close_matches("uses", data, n=1, cutoff=0.7)):
+            raise error((*keys, typos[0]), f"{owner} has no option '{typos[0]}'. Did you mean 'uses'?")
         common = StageConfig.__struct_fields__
         config = self._convert({key: data[key] for key in data if key in common}, StageConfig, keys, owner, "option")
         folder = self.document.folder((*keys, "uses"))

@@ -60,6 +60,7 @@ def load(tmp_path, monkeypatch):
         ("uses: codec", f"uses: {TOYS}:uper", "has no 'uper'. Did you mean 'upper'?"),
         ("{temperature: 0}", "{temprature: 0}", "7: stage 'thinker' has no param 'temprature'. Did you mean"),
         ("{temperature: 0}", "{temperature: -1}", "7: stage 'thinker' has a bad param 'temperature'"),
+        ("    uses: talker\n", "", "8: stage 'talker' needs the option 'uses'"),
         ("mtp: eager", "mtp: lazy", "Choose from: deferred, eager."),
         ("replicas: 1", "replicas: two", "13: stage 'talker' has a bad option 'replicas': Expected `int`, got `str`"),
         ("gpus: 0.7", "gpus: 1.5", "12: stage 'talker' asks for 1.5 GPUs. Use a share of one, or whole ones."),

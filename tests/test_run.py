@@ -38,12 +38,12 @@ def test_a_batch_reports_bad_rows_and_never_overwrites(graph):
     rows = [
         {"id": "../a", "text": "one", "seed": 4},
         "{broken",
-        {"text": "three"},
+        {"text": "thré!"},
         {"id": "../A", "text": "x"},
         {"txt": ""},
     ]
     write_jobs(*rows)
-    done = cli("run", graph, "--input", "jobs.jsonl", "--trace", "trace.json")
+    done = cli("run", graph, "--input", "jobs.jsonl", "--trace", "trace.json", env={"PYTHONIOENCODING": "ascii"})
     assert done.returncode == 1
     records = {record["line"]: record for record in results_in("out")}
     assert [json.loads(line) for line in done.stdout.splitlines()] == results_in("out")
@@ -64,7 +64,7 @@ def test_a_batch_reports_bad_rows_and_never_overwrites(graph):
 
     write_jobs(rows[0], {"text": "two"}, {"text": "edited"})
     assert cli("run", graph, "--input", "jobs.jsonl", "--resume").returncode == 1
-    assert sorted(record["text"] for record in results_in("out") if not record["error"]) == ["ONE", "THREE", "TWO"]
+    assert sorted(record["text"] for record in results_in("out") if not record["error"]) == ["ONE", "THRÉ!", "TWO"]
     assert ["for another request" in record["error"] for record in results_in("out") if record["error"]] == [True]
 
 
