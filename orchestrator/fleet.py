@@ -55,6 +55,7 @@ class Fleet:
         self, graph: Graph, line: Line, endpoint: Endpoint, later: Later, progress: Callable[[str], None]
     ) -> None:
         self._graph, self._line, self._endpoint, self._later, self._progress = graph, line, endpoint, later, progress
+        self._python_path = [str(Path(path).resolve()) for path in sys.path]
         self._began = time.monotonic()
         self._seats: dict[str, Member] = {}
         self.members: dict[str, Member] = {}  # by the name of their current life, so the past is never found
@@ -162,7 +163,7 @@ class Fleet:
                 driver=self._endpoint.address,
                 socket_folder=str(self._folder),
                 secret=self._secret,
-                python_path=[str(Path(path).resolve()) for path in sys.path],
+                python_path=self._python_path,
                 home=self._home,
             )
         )

@@ -4,6 +4,7 @@ Run as a script, this is that process: it prints its address, then adds or remov
 """
 
 import contextlib
+import itertools
 import json
 import os
 import subprocess
@@ -68,14 +69,19 @@ def serve(nodes):
         cluster = RayCluster(shutdown_at_exit=False)
         defaults = {"num_cpus": 2, "num_gpus": 0, "object_store_memory": 80 << 20, "include_dashboard": False}
         defaults["dashboard_agent_listen_port"] = 0  # by default every node on the machine wants the same one
-        started = [cluster.add_node(**defaults | node) for node in nodes]
+        names = (f"runtime_resources_{index}" for index in itertools.count())
+
+        def add(node):  # with a folder of its own, or one node's copy of a job's files replaces another's
+            return cluster.add_node(**defaults | node, runtime_env_dir_name=next(names))
+
+        started = list(map(add, nodes))
         ids = [node.node_id for node in started]
         print(json.dumps([cluster.address, cluster.webui_url, ids]), file=replies, flush=True)
         for line in sys.stdin:
             if isinstance(command := json.loads(line), int):
                 cluster.remove_node(started[command], allow_graceful=False)
             else:
-                started.append(cluster.add_node(**defaults | command))
+                started.append(add(command))
             print(json.dumps(started[-1].node_id), file=replies, flush=True)
     except Exception:
         sys.excepthook(*sys.exc_info())
