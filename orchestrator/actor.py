@@ -1,4 +1,4 @@
-"""What runs inside a Ray actor: it prepares the process, builds the stage and hands it to a worker."""
+"""What runs inside a Ray actor: it prepares the process, builds its stages and hands each to a worker."""
 
 import contextlib
 import math
@@ -11,22 +11,22 @@ import msgspec
 import psutil
 import ray
 
-from .control import Spawn
+from .control import Died, Spawn, Tenant
 from .folders import private_folder, remove_folder
-from .placement import local_cpus
+from .placement import local_cpus, summed
 from .registry import NotAStage, find_stage
 from .stages import Setup, SetupError, Stage
 from .transport.endpoint import Endpoint, Poller
 from .transport.messages import Hello, LostLink, Ready
 from .transport.wire import typed
-from .worker import DRIVER, Worker
+from .worker import DRIVER, Worker, serve
 
 _MOST_THREADS = 16  # by default: a decode step is too small to gain from more
 
 
 class StageActor:
-    def serve(self, encoded: bytes) -> str:
-        """Runs for the replica's whole life, and returns why that ended."""
+    def serve(self, encoded: bytes) -> Died:
+        """Runs for the process's whole life, and returns why that ended."""
         spawn = msgspec.msgpack.decode(encoded, type=Spawn)
         node = ray.get_runtime_context().get_node_id()
         with contextlib.ExitStack() as cleanup:
@@ -34,58 +34,75 @@ class StageActor:
             if node != spawn.driver.node:
                 folder = private_folder()
                 cleanup.callback(remove_folder, folder)
-            host = ray.util.get_node_ip_address() if spawn.driver.tcp else None  # type: ignore[no-untyped-call]
             poller = Poller()
-
-            def on_lost(peer: str) -> None:
-                endpoint.send(DRIVER, LostLink(spawn.replica, peer))
-
-            # It stays open after a failure, so that the driver hears the cause before it sees the socket close.
-            self._endpoint = endpoint = Endpoint(
-                folder, node, spawn.secret, host, spawn.heartbeat_seconds, poller, on_lost
-            )
-            endpoint.connect(DRIVER, spawn.driver)
-            endpoint.send(DRIVER, Hello(spawn.replica, endpoint.address, os.getpid(), psutil.Process().create_time()))
-            return _live(spawn, endpoint, poller)
+            # They stay open after a failure, so that the driver hears the cause before it sees a socket close.
+            self._endpoints = [_greet(spawn, tenant.replica, folder, node, poller) for tenant in spawn.tenants]
+            return _live(spawn, self._endpoints, poller)
 
 
-def _live(spawn: Spawn, endpoint: Endpoint, poller: Poller) -> str:
+def _greet(spawn: Spawn, replica: str, folder: Path, node: str, poller: Poller) -> Endpoint:
+    def on_lost(peer: str) -> None:
+        endpoint.send(DRIVER, LostLink(replica, peer))
+
+    host = ray.util.get_node_ip_address() if spawn.driver.tcp else None  # type: ignore[no-untyped-call]
+    endpoint = Endpoint(folder, node, spawn.secret, host, spawn.heartbeat_seconds, poller, on_lost)
+    endpoint.connect(DRIVER, spawn.driver)
+    endpoint.send(DRIVER, Hello(replica, endpoint.address, os.getpid(), psutil.Process().create_time()))
+    return endpoint
+
+
+def _live(spawn: Spawn, endpoints: list[Endpoint], poller: Poller) -> Died:
+    threads, name = _prepare(spawn), spawn.tenants[0].replica
+    workers: dict[str, Worker] = {}
+    greetings = []
     try:
-        stage = _build(spawn)
-        endpoint.send(DRIVER, Ready(spawn.replica, dict(stage.asks()), list(map(str, stage.voices()))))
-    except (SetupError, NotAStage) as error:
-        return f"could not start: {error}"
+        with contextlib.ExitStack() as cleanup:
+            for tenant, endpoint in zip(spawn.tenants, endpoints, strict=True):
+                replica = tenant.replica
+                try:
+                    stage = cleanup.enter_context(contextlib.closing(_build(tenant, threads)))
+                    greetings.append(Ready(replica, dict(stage.asks()), list(map(str, stage.voices()))))
+                except (SetupError, NotAStage) as error:
+                    return Died(replica, f"could not start: {error}")
+                except (Exception, SystemExit):
+                    return Died(replica, f"could not start.\n{traceback.format_exc()}")
+                workers[replica] = Worker(stage, tenant.seat.stage, replica, endpoint, poller, spawn.request_bytes)
+            for endpoint, ready in zip(endpoints, greetings, strict=True):
+                endpoint.neighbours = {replica: worker.handle for replica, worker in workers.items()}
+                endpoint.send(DRIVER, ready)
+            serve(list(workers.values()), poller)
     except (Exception, SystemExit):
-        return f"could not start.\n{traceback.format_exc()}"
-    try:
-        with contextlib.closing(stage):
-            Worker(stage, spawn.seat.stage, spawn.replica, endpoint, poller, spawn.request_bytes).run()
-    except (Exception, SystemExit):
-        return f"died.\n{traceback.format_exc()}"
-    return "was shut down."
+        return Died(name, f"died.\n{traceback.format_exc()}")
+    return Died(name, "was shut down.")
 
 
-def _build(spawn: Spawn) -> Stage:
-    seat = spawn.seat
-    threads = spawn.threads or math.ceil(seat.resources.get("CPU", 0)) or min(local_cpus(), _MOST_THREADS)
+def _prepare(spawn: Spawn) -> int:
+    """Returns the process's count of threads."""
+    seats = [tenant.seat for tenant in spawn.tenants]
+    threads = max(tenant.threads or 0 for tenant in spawn.tenants) or math.ceil(summed(seats).get("CPU", 0))
+    threads = threads or min(local_cpus(), _MOST_THREADS)
     # All of these are read when torch is imported. Stages share cores, where threads that spin starve each other.
     os.environ["OMP_NUM_THREADS"] = str(threads)
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-    if not seat.gpus:
+    if not any(seat.gpus for seat in seats):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     if spawn.home:
         os.environ["HOME"] = spawn.home
     sys.path += [path for path in spawn.python_path if path not in sys.path]
-    kind = find_stage(spawn.uses, Path(spawn.stage_folder))
+    return threads
+
+
+def _build(tenant: Tenant, threads: int) -> Stage:
+    kind = find_stage(tenant.uses, Path(tenant.stage_folder))
     return kind.load(
         Setup(
-            options=typed(spawn.options, kind.Options),
-            name=seat.stage,
-            model=spawn.model,
-            device="cuda" if seat.gpus else "cpu",
-            gpus=seat.gpus,
+            options=typed(tenant.options, kind.Options),
+            name=tenant.seat.stage,
+            model=tenant.model,
+            device="cuda" if tenant.seat.gpus else "cpu",
+            gpus=tenant.seat.gpus,
             threads=threads,
-            inputs=spawn.inputs,
-            outputs=spawn.outputs,
+            inputs=tenant.inputs,
+            outputs=tenant.outputs,
         )
     )

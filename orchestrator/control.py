@@ -34,7 +34,7 @@ class Reserved(_Control, frozen=True):
     granted: bool
 
 
-class Spawn(_Control, frozen=True):
+class Tenant(Struct, frozen=True):
     """All that a replica is built from."""
 
     replica: str
@@ -46,6 +46,12 @@ class Spawn(_Control, frozen=True):
     inputs: frozenset[str]
     outputs: frozenset[str]
     threads: int | None
+
+
+class Spawn(_Control, frozen=True):
+    """One process. It goes by the name of its first replica."""
+
+    tenants: list[Tenant]
     request_bytes: int
     heartbeat_seconds: float
     driver: Address
@@ -57,7 +63,7 @@ class Spawn(_Control, frozen=True):
 
 class Kill(_Control, frozen=True):
     replica: str
-    process: Hello | None
+    hellos: list[Hello]
 
 
 class Died(_Control, frozen=True):

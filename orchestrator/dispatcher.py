@@ -10,6 +10,7 @@ from .errors import PipelineError, RequestTimeout, StageError
 from .fleet import Fleet, Later, Member
 from .flight import Flight
 from .graph import Graph
+from .orders import Order
 from .results import Result
 from .stages import RequestError
 from .transport import messages as m
@@ -24,7 +25,7 @@ _TRIAL_POLL_SECONDS = 0.2
 
 
 class Dispatcher:
-    def __init__(self, graph: Graph, fleet: Fleet, later: Later, on_end: Callable[[], None]) -> None:
+    def __init__(self, graph: Graph, fleet: Fleet, later: Later, on_end: Callable[[Order], None]) -> None:
         self._graph, self._fleet, self._later, self._on_end = graph, fleet, later, on_end
         self.flights: set[Flight] = set()
         self._running: dict[int, Flight] = {}  # by key
@@ -69,9 +70,11 @@ class Dispatcher:
                 self._finish(flight, None)
 
     def on_death(self, member: Member, cause: str, *, give_up: bool = False) -> None:
-        stage, hit = member.seat.stage, [flight for flight in self._running.values() if flight.relies_on(member)]
-        working = [flight for flight in hit if flight.key in member.active]
-        guilty = [flight for flight in working if flight.strike(stage) >= _GUILTY + (len(working) > 1)]
+        stage, mates = member.seat.stage, self._fleet.mates(member)
+        hit = [flight for flight in self._running.values() if any(map(flight.relies_on, mates))]
+        working = [flight for flight in hit if any(flight.key in mate.active for mate in mates)]
+        stages = [mate.seat.stage for mate in mates]
+        guilty = [flight for flight in working if flight.strike(stages) >= _GUILTY + (len(working) > 1)]
         if guilty or (len(working) == 1 and self._cannot_resume(working[0])):
             member.failures = 0  # one bad request must not use up the restarts that all others depend on
         self._fleet.replace(member, cause, give_up=give_up)
@@ -151,7 +154,7 @@ class Dispatcher:
 
     def _finish(self, flight: Flight, error: Exception | None, *, aborted: bool = False) -> None:
         self.flights.remove(flight)
-        self._on_end()
+        self._on_end(flight.order)
         try:
             result = flight.result()
         except ValidationError as cause:

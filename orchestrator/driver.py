@@ -11,9 +11,10 @@ import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
 
+from .admission import Admission
 from .control import Broken, Cluster, Died, Reserved
 from .dispatcher import Dispatcher
-from .errors import OverloadedError, PipelineError, StageError
+from .errors import PipelineError, StageError
 from .fleet import Fleet, Member
 from .flight import Flight, Reader
 from .folders import private_folder, remove_folder
@@ -36,7 +37,7 @@ class Driver:
     def __init__(self, graph: Graph, progress: Callable[[str], None]) -> None:
         self.graph, self._show = graph, progress
         self.started: Future[list[str]] = Future()  # the voices
-        self._room = threading.Semaphore(graph.limits.requests)
+        self._admission = Admission(graph)
         self._poller = Poller()
         self._timers: list[tuple[float, int, Callable[[], None]]] = []
         self._timer_order = itertools.count()
@@ -60,8 +61,8 @@ class Driver:
 
     def submit(self, order: Order, reader: Reader) -> Flight:
         flight = Flight(self.graph, order, reader, self._endpoint.send)
-        if not self._closed and not self._room.acquire(blocking=False):
-            raise OverloadedError(f"{self.graph.limits.requests} requests are running, the graph's `limits.requests`")
+        if not self._closed:
+            self._admission.enter(order)
         if not self.call(lambda: self.dispatcher.add(flight)):
             raise self.why_stopped()
         return flight
@@ -147,7 +148,7 @@ class Driver:
         self._poller.add(self._endpoint.inbox, self._read_inbox)
         self.fleet = Fleet(self.graph, self._keeper.line, self._endpoint, self.later, self._progress)
         self._cleanup.callback(self.fleet.shut_down)
-        self.dispatcher = Dispatcher(self.graph, self.fleet, self.later, self._room.release)
+        self.dispatcher = Dispatcher(self.graph, self.fleet, self.later, self._admission.leave)
         self.fleet.reserve(cluster, self._folder, secret, lambda member, why: self._on_death(member, why, give_up=True))
 
     def _remind(self) -> None:
@@ -175,6 +176,7 @@ class Driver:
                 if not self.started.done() and not self.fleet.loading():
                     self.started.set_result(self.fleet.voices())
             case m.Stats():
+                self._admission.observe(member.seat.stage, member.stats, message)
                 member.stats = message
             case m.LostLink():
                 self.dispatcher.on_lost_link(message)

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from .control import Cluster, Kill, Line, Reserve, Spawn
+from .control import Cluster, Kill, Line, Reserve, Spawn, Tenant
 from .errors import GraphError, StageError
 from .graph import Graph
 from .placement import Seat, check_fit, place
@@ -56,6 +56,7 @@ class Fleet:
     ) -> None:
         self._graph, self._line, self._endpoint, self._later, self._progress = graph, line, endpoint, later, progress
         self._python_path = [str(Path(path).resolve()) for path in sys.path]
+        self._sharing = {stage: graph.sharing(stage) for stage in graph.nodes}
         self._began = time.monotonic()
         self._seats: dict[str, Member] = {}
         self.members: dict[str, Member] = {}  # by the name of their current life, so the past is never found
@@ -91,7 +92,12 @@ class Fleet:
         """Start every replica at once."""
         self._progress(f"Loading {', '.join(self._graph.nodes)} (a first run downloads the models)")
         for member in self._seats.values():
-            self._spawn(member)
+            if (mates := self.mates(member))[0] is member:
+                self._spawn(mates)
+
+    def mates(self, member: Member) -> list[Member]:
+        """The replicas of its process, itself among them. They start and die together."""
+        return [self._seats[f"{stage}/{member.seat.index}"] for stage in self._sharing[member.seat.stage]]
 
     def loading(self) -> list[str]:
         return [name for name, member in self._seats.items() if not member.ready]
@@ -109,30 +115,32 @@ class Fleet:
 
     def replace(self, member: Member, cause: str, *, give_up: bool = False) -> None:
         """Make sure that it is dead, and start another after a delay, unless it has failed too often."""
-        del self.members[member.name]
-        self._endpoint.disconnect(member.name)
-        self._line.send(Kill(member.name, member.hello))
+        mates = self.mates(member)
+        self._line.send(Kill(mates[0].name, [mate.hello for mate in mates if mate.hello]))
         settled = time.monotonic() - member.ready_at > _SETTLED_SECONDS
-        heir = self._seats[member.seat.name] = Member(
-            member.seat, member.restarts, 1 if settled else member.failures + 1
-        )
+        failures = 1 if settled else min(mate.failures for mate in mates) + 1
+        death = None
+        if give_up or failures > self._graph.limits.restarts:
+            death = cause if give_up else f"{cause}\nIt was not restarted again: see `limits.restarts`."
+        for mate in mates:
+            del self.members[mate.name]
+            self._endpoint.disconnect(mate.name)
+            self._seats[mate.seat.name] = Member(mate.seat, mate.restarts + (not death), failures, death=death)
         self._publish()
-        summary = f"{member.seat.name} {cause.strip().splitlines()[0]}"
-        if give_up or heir.failures > self._graph.limits.restarts:
-            heir.death = cause if give_up else f"{cause}\nIt was not restarted again: see `limits.restarts`."
-            self._progress(f"{summary} Giving it up.")
-            return
-        heir.restarts += 1
-        self._progress(f"{summary} Restarting it.")
-        delay = 0 if heir.failures == 1 else min(_FIRST_DELAY * 2 ** min(heir.failures - 2, 20), _LONGEST_DELAY)
-        self._later(delay, partial(self._spawn, heir))
+        summary = f"{' with '.join(mate.seat.name for mate in mates)} {cause.strip().splitlines()[0]}"
+        self._progress(f"{summary} {'Giving it up' if death else 'Restarting it'}.")
+        if not death:
+            delay = 0 if failures == 1 else min(_FIRST_DELAY * 2 ** min(failures - 2, 20), _LONGEST_DELAY)
+            self._later(delay, partial(self._spawn, self.mates(member)))
 
     def choose(self, stage: str, pin: int | None) -> Member | None:
         """The working replica with the least load, or None if one is on its way."""
         members = [each for each in self._seats.values() if each.seat.stage == stage and pin in (None, each.seat.index)]
         if all(member.death for member in members):
             raise StageError(stage, str(members[0].death))
-        return min((member for member in members if member.ready), key=lambda member: len(member.active), default=None)
+        # By the load of whole processes, so that stages which share one make the same choice.
+        ready = [member for member in members if member.ready]
+        return min(ready, key=lambda member: sum(len(mate.active) for mate in self.mates(member)), default=None)
 
     def voices(self) -> list[str]:
         return list(dict.fromkeys(voice for each in self._seats.values() if each.ready for voice in each.ready.voices))
@@ -144,20 +152,26 @@ class Fleet:
         for name in self.members:
             self._endpoint.send(name, m.Shutdown())
 
-    def _spawn(self, member: Member) -> None:
+    def _tenant(self, member: Member) -> Tenant:
         graph, node = self._graph, self._graph.nodes[member.seat.stage]
-        self.members[member.name] = member
+        return Tenant(
+            replica=member.name,
+            seat=member.seat,
+            uses=node.config.uses,
+            stage_folder=str(node.folder),
+            options=node.options,
+            model=node.model,
+            inputs=frozenset(edge.target_port for edge in graph.inputs_of(node.name)),
+            outputs=frozenset(edge.source_port for edge in graph.edges if edge.source == node.name),
+            threads=node.config.threads,
+        )
+
+    def _spawn(self, mates: list[Member]) -> None:
+        graph, member = self._graph, mates[0]
+        self.members |= {mate.name: mate for mate in mates}
         self._line.send(
             Spawn(
-                replica=member.name,
-                seat=member.seat,
-                uses=node.config.uses,
-                stage_folder=str(node.folder),
-                options=node.options,
-                model=node.model,
-                inputs=frozenset(edge.target_port for edge in graph.inputs_of(node.name)),
-                outputs=frozenset(edge.source_port for edge in graph.edges if edge.source == node.name),
-                threads=node.config.threads,
+                tenants=[self._tenant(mate) for mate in mates],
                 request_bytes=graph.limits.request_mib << 20,
                 heartbeat_seconds=graph.limits.heartbeat_seconds,
                 driver=self._endpoint.address,
@@ -199,5 +213,6 @@ def _status(member: Member) -> Replica:
         cache_use=gauges.cache_use,
         steps=stats.steps if stats else 0,
         step_seconds=stats.step_seconds if stats else 0,
+        busy_seconds=stats.busy_seconds if stats else 0,
         shared_blocks=stats.shared_blocks if stats else 0,
     )

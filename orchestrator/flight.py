@@ -14,7 +14,7 @@ from .fleet import Member
 from .graph import REQUEST, Edge, Graph
 from .orders import Order
 from .results import Result, Span
-from .stages import RequestError, Tokens
+from .stages import Audio, RequestError, Tokens
 from .stages.payloads import drop, join, size
 from .transport import messages as m
 from .transport.channel import Receiver, Sender
@@ -55,7 +55,10 @@ class Flight:
         self._text = [order.request.text] if isinstance(order.request.text, str) else []
         self._text_is_whole = order.feed is None
         self._delivered: Counter[str] = Counter()  # by output, over all attempts
-        self._strikes, self._struck_in, self._struck_at = 0, "", 0
+        self._playback = order.playback
+        sounds = [edge.target_port for edge in order.edges if edge.target == REQUEST and edge.payload is Audio]
+        self._played = "audio" if "audio" in sounds else next(iter(sounds), None)
+        self._strikes, self._struck_in, self._struck_at = 0, list[str](), 0
         self.lost_links = 0
         self._started, self._began = time.time(), time.perf_counter()
         self._timings: dict[str, float] = {}
@@ -83,15 +86,17 @@ class Flight:
         """The deaths that it has been in since it last got further."""
         return self._strikes if self._strikes and self._progress(self._struck_in) == self._struck_at else 0
 
-    def strike(self, stage: str) -> int:
-        self._strikes = (self.strikes if stage == self._struck_in else 0) + 1
-        self._struck_in, self._struck_at = stage, self._progress(stage)
+    def strike(self, stages: list[str]) -> int:
+        """The process of these stages has died."""
+        self._strikes = (self.strikes if stages == self._struck_in else 0) + 1
+        self._struck_in, self._struck_at = stages, self._progress(stages)
         return self._strikes
 
-    def _progress(self, stage: str) -> int:
-        after = self._graph.downstream(stage)
+    def _progress(self, stages: list[str]) -> int:
+        after = {name for stage in stages for name in self._graph.downstream(stage)}
         outputs = [name for name, edge in self._graph.outputs.items() if edge.source in after]
-        return len(self._journals[stage]) + sum(self._delivered[name] for name in outputs)
+        recorded = sum(len(self._journals.get(stage, ())) for stage in stages)
+        return recorded + sum(self._delivered[name] for name in outputs)
 
     def start(self, key: int, members: dict[str, Member]) -> None:
         """Begin the next attempt, from the journal."""
@@ -113,7 +118,8 @@ class Flight:
         brief = whole | {"messages": None, "prompt_embeds": None}
         for stage, part in self.order.parts.items():
             request = whole if self._graph.nodes[stage].kind.reads_prompt else brief
-            start = m.Start(key, request, part.params, part.seed, self._journals[stage], sources(stage), targets(stage))
+            journal, links = self._journals[stage], (sources(stage), targets(stage))
+            start = m.Start(key, request, part.params, part.seed, journal, *links, self._playback)
             self._send(names[stage], start)
             members[stage].active.add(key)
         self._send_text("".join(self._text), self._text_is_whole)
@@ -188,6 +194,10 @@ class Flight:
         self._delivered[output] += length - repeated
         if length:
             self._timings.setdefault(f"first_{output}", time.perf_counter() - self._began)
+        if self._playback and output == self._played and length:
+            self._playback = self._playback.after((length - repeated) / piece.sample_rate)
+            for stage in self._attempt.running:
+                self._send(self._attempt.members[stage].name, m.Played(self._attempt.key, self._playback))
         self.reader.push(output, drop(piece, repeated) if repeated else piece, took)
 
     def _took(self, receiver: Receiver) -> None:

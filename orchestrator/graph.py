@@ -30,6 +30,7 @@ class Limits(Settings, frozen=True):
     text_characters: Annotated[int, Meta(ge=1)] = 1_000_000
     feed_seconds: Annotated[float, Meta(gt=0)] = 60
     requests: Annotated[int, Meta(ge=1)] = 1024
+    stream_load: Annotated[float, Meta(gt=0, le=100)] | None = None
     request_seconds: Annotated[float, Meta(gt=0)] | None = None
     placement_seconds: Annotated[float, Meta(ge=0)] = 0
     heartbeat_seconds: Annotated[float, Meta(ge=0.5, le=3600)] = 10
@@ -58,6 +59,7 @@ class StageConfig(Settings, frozen=True):
     card: str | int | None = None  # stages that name the same one share a GPU
     resources: dict[str, Annotated[float, Meta(gt=0)]] = {}
     labels: dict[str, str] = {}
+    worker: Annotated[str, Meta(pattern=r"^\w[\w-]*\Z")] | None = None  # stages that name the same one share a process
     threads: Annotated[int, Meta(ge=1, le=1024)] | None = None
     replicas: Annotated[int, Meta(ge=1, le=1024)] = 1
     params: dict[str, Any] | None = None
@@ -79,6 +81,10 @@ class Node:
     model: str | None
     device: Device
     options: dict[str, Any]
+
+    @property
+    def worker(self) -> str:
+        return self.config.worker or self.name
 
     def params(self, overrides: Mapping[str, Any]) -> tuple[dict[str, Any], Routing]:
         """A request's params over the graph's, checked. Raises `Invalid`."""
@@ -125,6 +131,7 @@ class Graph:
             for shortcut in node.kind.shortcuts(convert(node.options, node.kind.Options, "option")):
                 self._add_shortcut(node, shortcut)
         self._sort()
+        self._check_workers()
 
     @classmethod
     def load(cls, source: str | Path, overrides: Mapping[str, Any] | None = None) -> "Graph":
@@ -132,6 +139,10 @@ class Graph:
 
     def inputs_of(self, stage: str) -> list[Edge]:
         return [edge for edge in self.edges if edge.target == stage]
+
+    def sharing(self, stage: str) -> list[str]:
+        """The stages of its worker, itself among them, sources first."""
+        return [name for name, node in self.nodes.items() if node.worker == self.nodes[stage].worker]
 
     def downstream(self, stage: str) -> set[str]:
         """The stage, and all that depend on it."""
@@ -251,6 +262,19 @@ class Graph:
             )
         for name in outputs:
             self._add_edge(f"{node.name}.{shortcut.port}", REQUEST, name, Any, keys)
+
+    def _check_workers(self) -> None:
+        for node in (node for node in self.nodes.values() if node.config.worker):
+            keys = ("stages", node.name, "worker")
+            if (host := self.nodes.get(node.worker)) and host.worker != node.worker:
+                raise self.document.error(keys, f"stage '{host.name}' is itself in worker '{host.worker}'. Name that.")
+            for other in (self.nodes[name] for name in self.sharing(node.name)):
+                if (node.config.replicas, node.config.card) != (other.config.replicas, other.config.card):
+                    raise self.document.error(
+                        keys,
+                        f"stages '{other.name}' and '{node.name}' share a worker, so they need the same `replicas` "
+                        "and `card`",
+                    )
 
     def _sort(self) -> None:
         sources = {

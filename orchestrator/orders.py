@@ -11,7 +11,8 @@ from msgspec.structs import asdict, replace
 
 from .graph import REQUEST, Edge, Graph
 from .local_files import read_files
-from .stages import Request, RequestError
+from .stages import Audio, Request, RequestError
+from .stages.deadlines import Playback
 from .stages.errors import suggest
 from .transport.messages import Data
 from .transport.tensors import is_tensor
@@ -42,6 +43,7 @@ class Order:
     feed: Iterable[str] | AsyncIterable[str] | None  # text that is still to come
     parts: dict[str, Part]
     edges: list[Edge]
+    playback: Playback | None  # None if nobody plays its audio as it comes
 
 
 def fields_of(request: RequestLike) -> dict[str, Any]:
@@ -50,7 +52,9 @@ def fields_of(request: RequestLike) -> dict[str, Any]:
     return dict(request) if isinstance(request, Mapping) else {"text": request}
 
 
-def make_order(graph: Graph, given: RequestLike, *, local_files: bool = True) -> Order:
+def make_order(
+    graph: Graph, given: RequestLike, *, local_files: bool = True, playback_speed: float | None = None
+) -> Order:
     """Raises `RequestError`, naming the field. The order shares no list or dict with what was given."""
     fields = {name: _copy(name, value) for name, value in fields_of(given).items() if value is not None}
     prompts = [name for name in _PROMPTS if name in fields]
@@ -90,7 +94,9 @@ def make_order(graph: Graph, given: RequestLike, *, local_files: bool = True) ->
     working = {edge.source for edge in edges}
     id = request.id or secrets.token_hex(6)
     parts = {stage: part for stage, part in parts.items() if stage in working}
-    return Order(id, seed, replace(request, id=id, seed=seed), feed, parts, edges)
+    speaks = any(edge.target == REQUEST and edge.payload is Audio for edge in edges)
+    playback = Playback(float(playback_speed)) if speaks and playback_speed else None
+    return Order(id, seed, replace(request, id=id, seed=seed), feed, parts, edges, playback)
 
 
 def check_text_length(graph: Graph, characters: int) -> None:

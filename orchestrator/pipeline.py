@@ -105,12 +105,15 @@ class Pipeline:
 
         return await asyncio.gather(*map(one, requests))
 
-    def stream(self, request: RequestLike) -> Stream:
-        """Start the request, and return its events. Closing the stream aborts it."""
-        return Stream(*self._open(request, on_this_loop=False))
+    def stream(self, request: RequestLike, *, playback_speed: float | None = 1) -> Stream:
+        """Start the request, and return its events. Closing the stream aborts it.
 
-    def astream(self, request: RequestLike) -> AsyncStream:
-        return AsyncStream(*self._open(request, on_this_loop=True))
+        The stages schedule it for a listener who plays its audio at `playback_speed`. None runs it for throughput.
+        """
+        return Stream(*self._open(request, playback_speed, on_this_loop=False))
+
+    def astream(self, request: RequestLike, *, playback_speed: float | None = 1) -> AsyncStream:
+        return AsyncStream(*self._open(request, playback_speed, on_this_loop=True))
 
     def status(self) -> list[Replica]:
         return self._status().result()
@@ -174,8 +177,13 @@ class Pipeline:
         collector.future.add_done_callback(abort_if_cancelled)
         return collector.future
 
-    def _open(self, request: RequestLike, *, on_this_loop: bool) -> tuple[str, int, Mailbox, Callable[[], None]]:
-        order, mailbox = make_order(self._graph, request, local_files=self._local_files), Mailbox(self._driver.call)
+    def _open(
+        self, request: RequestLike, speed: float | None, *, on_this_loop: bool
+    ) -> tuple[str, int, Mailbox, Callable[[], None]]:
+        if speed is not None and not 0.01 <= speed <= 100:
+            raise ValueError(f"playback_speed must be from 0.01 to 100, or None, not {speed}")
+        order = make_order(self._graph, request, local_files=self._local_files, playback_speed=speed)
+        mailbox = Mailbox(self._driver.call)
         return order.id, order.seed, mailbox, partial(self._abort, self._submit(order, mailbox, on_this_loop))
 
     def _status(self) -> Future[list[Replica]]:

@@ -35,6 +35,13 @@ class Seat(Struct):
         return self.resources.get("GPU", 0)
 
 
+def summed(seats: list[Seat]) -> dict[str, float]:
+    total: Counter[str] = Counter()
+    for seat in seats:
+        total.update(seat.resources)
+    return dict(total)
+
+
 @dataclass
 class Bundle:
     """Replicas that are reserved together, on one machine."""
@@ -48,11 +55,9 @@ class Bundle:
 
     @property
     def resources(self) -> dict[str, float]:
-        total: Counter[str] = Counter()
-        for seat in self.seats:
-            total.update(seat.resources)
+        total = summed(self.seats)
         # Whole GPUs, because Ray would otherwise choose for itself which shares end up on one card.
-        return {**total, "GPU": max(1, int(self.share))} if self.share else dict(total)
+        return {**total, "GPU": max(1, int(self.share))} if self.share else total
 
 
 @dataclass
@@ -94,12 +99,13 @@ def place(graph: Graph, *, has_gpus: bool) -> Placement:
         if node.device == "auto" and config.gpus and not has_gpus:
             placement.notice = "No GPU was found, so the stages run on the CPU, in float32."
         asked = {"GPU": gpus, "CPU": config.cpus, **config.resources}
+        shares = gpus or len(graph.sharing(node.name)) > 1
         for index in range(config.replicas):
             placement.seats.append(
                 seat := Seat(node.name, index, {key: value for key, value in asked.items() if value})
             )
             if seat.resources or config.labels:
-                name = f"card {config.card}" if config.card is not None and gpus else node.name
+                name = f"card {config.card}" if config.card is not None and shares else node.worker
                 _join(graph, node, groups.setdefault((name, index), Bundle([], {})), seat)
     for group in sorted(groups.values(), key=lambda group: -group.share):
         cards = (
@@ -117,11 +123,12 @@ def place(graph: Graph, *, has_gpus: bool) -> Placement:
 
 def _join(graph: Graph, node: Node, group: Bundle, seat: Seat) -> None:
     clash = any(group.labels.get(key, value) != value for key, value in node.config.labels.items())
-    if group.seats and (clash or group.share + seat.gpus > 1 + _SLACK):
+    if group.seats and (clash or (group.share and seat.gpus and group.share + seat.gpus > 1 + _SLACK)):
         cause = "their labels differ" if clash else f"their `gpus` add up to {group.share + seat.gpus:g}"
+        key = "worker" if node.config.card is None else "card"
         raise graph.document.error(
-            ("stages", node.name, "card"),
-            f"stage '{node.name}' cannot share a card with '{group.seats[0].stage}': {cause}",
+            ("stages", node.name, key),
+            f"stage '{node.name}' cannot share a {key} with '{group.seats[0].stage}': {cause}",
         )
     group.seats.append(seat)
     group.labels |= node.config.labels
@@ -183,6 +190,7 @@ def describe(graph: Graph, placement: Placement) -> str:
             device = f"gpu {','.join(str(first + card) for card in range(max(1, int(seat.gpus))))} ({seat.gpus:g})"
         others = {name: f"{amount:g}" for name, amount in seat.resources.items() if name != "GPU"} | config.labels
         device += "".join(f" {name}={value}" for name, value in others.items())
+        device += f" worker={graph.nodes[seat.stage].worker}" * (len(graph.sharing(seat.stage)) > 1)
         inputs = ", ".join(f"{edge.source}.{edge.source_port}" for edge in graph.inputs_of(seat.stage))
         rows.append((seat.name, config.uses, device, inputs or "request"))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

@@ -91,6 +91,7 @@ class Replica:
     cache_use: float
     steps: int
     step_seconds: float
+    busy_seconds: float  # with the time spent on its input and output
     shared_blocks: int  # tensors in its shared memory that a reader still holds
 
 

@@ -15,7 +15,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from .actor import StageActor
 from .control import Broken, Cluster, Died, Kill, Line, Reserve, Reserved, Spawn
-from .placement import Machine
+from .placement import Machine, summed
 from .transport.messages import Hello
 
 _TOKEN_RESOURCE = {"memory": 1.0}  # Ray takes no empty bundle, and a stage may ask only for labels
@@ -28,7 +28,7 @@ class Supervisor:
     def __init__(self, line: Line, *, embedded: bool) -> None:
         self._line, self._embedded = line, embedded
         self._group: PlacementGroup | None = None
-        self._actors: dict[str, tuple[Any, Future[str]]] = {}
+        self._actors: dict[str, tuple[Any, Future[Died]]] = {}
 
     def run(self) -> None:
         """Serve until the driver closes the line."""
@@ -68,7 +68,7 @@ class Supervisor:
 
     def _kill(self, message: Kill) -> None:
         actor, _ = self._actors.pop(message.replica)
-        if process := message.process:  # Ray asks a process to end, and a frozen one cannot
+        for process in message.hellos:  # Ray asks a process to end, and a frozen one cannot
             if process.address.node == ray.get_runtime_context().get_node_id():
                 _kill_process(process)
             elif any(node["Alive"] and node["NodeID"] == process.address.node for node in ray.nodes()):  # type: ignore[no-untyped-call]
@@ -77,23 +77,25 @@ class Supervisor:
         ray.kill(actor)
 
     def _spawn(self, spawn: Spawn) -> None:
-        seat, others = spawn.seat, dict(spawn.seat.resources)
+        name, seats = spawn.tenants[0].replica, [tenant.seat for tenant in spawn.tenants]
+        others = {key: round(amount, 4) for key, amount in summed(seats).items()}  # Ray's precision
+        bundle = next((seat.bundle for seat in seats if seat.bundle is not None), None)
         options: dict[str, Any] = {
             "num_cpus": others.pop("CPU", 0),
             "num_gpus": others.pop("GPU", 0),
             "resources": others,
             "max_restarts": 0,  # Ray would take a second to report a death
         }
-        if self._group and seat.bundle is not None:
-            options["scheduling_strategy"] = PlacementGroupSchedulingStrategy(self._group, seat.bundle)
+        if self._group and bundle is not None:
+            options["scheduling_strategy"] = PlacementGroupSchedulingStrategy(self._group, bundle)
         actor: Any = ray.remote(StageActor).options(**options).remote()
         life = actor.serve.remote(msgspec.msgpack.encode(spawn)).future()
-        self._actors[spawn.replica] = (actor, life)
-        life.add_done_callback(partial(self._report, spawn.replica))
+        self._actors[name] = (actor, life)
+        life.add_done_callback(partial(self._report, name))
 
-    def _report(self, replica: str, life: Future[str]) -> None:
+    def _report(self, replica: str, life: Future[Died]) -> None:
         error = life.exception()
-        self._line.send(Died(replica, f"died.\nRay says: {error}" if error else life.result()))
+        self._line.send(Died(replica, f"died.\nRay says: {error}") if error else life.result())
 
     def _release(self) -> None:
         wait([life for _, life in self._actors.values()], _GRACE_SECONDS)

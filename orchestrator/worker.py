@@ -1,8 +1,9 @@
-"""The loop that hosts a stage. It owns the sockets and the credits, and blocks when there is nothing to do."""
+"""The loop that hosts stages. It owns the sockets and the credits, and blocks when there is nothing to do."""
 
 import logging
 import time
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +12,7 @@ from msgspec.structs import asdict
 
 from .stages import Audio, Embedding, Frames, Job, Request, RequestError, Scores, Stage, Tokens
 from .stages.contract import Action, Emitted, Failed, Finished, Recorded
+from .stages.deadlines import Playback
 from .stages.errors import suggest
 from .stages.payloads import size
 from .transport import messages as m
@@ -37,18 +39,32 @@ class _Task:
     recorded: int = 0
     began: float = field(default_factory=time.time)
     first_output: float | None = None
+    audio_seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))  # by port
+
+
+def serve(workers: Sequence["Worker"], poller: Poller) -> None:
+    """Give each a turn, again and again, until the driver says to stop."""
+    busy = False
+    while not any(worker.stopping for worker in workers):
+        poller.poll(0 if busy else _STATS_SECONDS if any(worker.has_news for worker in workers) else None)
+        busy = False
+        for worker in workers:
+            busy |= worker.turn()
 
 
 class Worker:
+    """One stage, with its jobs and their channels."""
+
     def __init__(
         self, stage: Stage, name: str, replica: str, endpoint: Endpoint, poller: Poller, request_bytes: int
     ) -> None:
         self._stage, self._name, self._replica = stage, name, replica
-        self._endpoint, self._poller, self._request_bytes = endpoint, poller, request_bytes
+        self._endpoint, self._request_bytes = endpoint, request_bytes
         poller.add(endpoint.inbox, self.read_inbox)
-        self._stopping = False
+        self.stopping = False
         self._steps, self._step_seconds, self._reported_at = 0, 0.0, 0.0
-        self._has_news = False
+        self._busy_seconds = self._audio_seconds = 0.0
+        self.has_news = False
         self._tasks: dict[int, _Task] = {}
         self._by_job: dict[Job, _Task] = {}
         self._with_input: dict[_Task, None] = {}  # an ordered set
@@ -56,36 +72,33 @@ class Worker:
         self._last_key = -1
         self._outbox: list[tuple[Job, Action]] = []
 
-    def run(self) -> None:
-        """Serve until the driver says to stop."""
-        busy = False
-        while not self._stopping:
-            self._poller.poll(0 if busy else _STATS_SECONDS if self._has_news else None)
-            busy = self.turn()
-            if self._has_news and time.monotonic() - self._reported_at >= _STATS_SECONDS:
-                self._report()
-
     def __len__(self) -> int:
         """The attempts of which it holds anything."""
         return len(self._tasks) + len(self._early)
 
     def turn(self) -> bool:
         """Hand over input, take one step, and send what came of it. False if there was nothing to do."""
-        return self._deliver() | self._flush() | self._step() | self._flush()
+        began = time.perf_counter()
+        if busy := self._deliver() | self._flush() | self._step() | self._flush():
+            self._busy_seconds += time.perf_counter() - began
+        if self.has_news and time.monotonic() - self._reported_at >= _STATS_SECONDS:
+            self._report()
+        return busy
 
     def read_inbox(self) -> None:
         for _ in range(_MESSAGES_PER_STEP):
             if (message := self._endpoint.receive(wait=False)) is None:
                 return
-            self._handle(message)
+            self.handle(message)
 
     def _report(self) -> None:
         blocks = len(self._endpoint.arena.blocks_in_use()) if self._endpoint.arena else 0
         gauges = asdict(self._stage.gauges())
-        self._endpoint.send(DRIVER, m.Stats(self._replica, self._steps, self._step_seconds, blocks, gauges))
-        self._reported_at, self._has_news = time.monotonic(), blocks > 0  # readers give blocks back silently
+        seconds = self._step_seconds, self._busy_seconds, self._audio_seconds
+        self._endpoint.send(DRIVER, m.Stats(self._replica, self._steps, *seconds, blocks, gauges))
+        self._reported_at, self.has_news = time.monotonic(), blocks > 0  # readers give blocks back silently
 
-    def _handle(self, message: m.Message) -> None:
+    def handle(self, message: m.Message) -> None:
         match message:
             case m.Data() | m.End() | m.Credit():
                 if task := self._tasks.get(message.key):
@@ -94,6 +107,9 @@ class Worker:
                     self._early[message.key].append(message)
             case m.Start():
                 self._start(message)
+            case m.Played():
+                if task := self._tasks.get(message.key):
+                    task.job.playback = typed(message.playback, Playback)
             case m.Abort():
                 done = m.Done(message.key, self._replica, "abort")
                 if task := self._tasks.get(message.key):
@@ -103,7 +119,7 @@ class Worker:
             case m.Peers():
                 self._endpoint.connect_only(message.addresses)
             case m.Shutdown():
-                self._stopping = True
+                self.stopping = True
 
     def _handle_channel(self, task: _Task, message: m.Data | m.End | m.Credit) -> None:
         if isinstance(message, m.Credit):
@@ -136,6 +152,7 @@ class Worker:
                 inputs=frozenset(link.port for link in start.sources),
                 asks=dict(asks),
                 journal=[typed(entry, self._stage.journal_entry) for entry in start.journal],
+                playback=start.playback and typed(start.playback, Playback),
                 outbox=self._outbox,
             )
         except Exception as error:
@@ -198,7 +215,7 @@ class Worker:
                 job.fail(error)
             return True
         if worked:
-            self._steps, self._has_news = self._steps + 1, True
+            self._steps, self.has_news = self._steps + 1, True
             self._step_seconds += time.perf_counter() - began
         return worked
 
@@ -241,6 +258,10 @@ class Worker:
             raise TypeError(
                 f"port '{port}' has no type, so this would arrive as a dict. Declare it as {type(data).__name__}."
             )
+        if isinstance(data, Audio):
+            task.audio_seconds[port] += (seconds := len(data.samples) / data.sample_rate)
+            task.job.made = max(task.job.made, task.audio_seconds[port])
+            self._audio_seconds += seconds
         for sender in task.senders.values():
             if sender.link.port == port and sender.taken is not None:
                 sender.sent_bytes += self._endpoint.send(sender.link.peer, sender.data(data, task.behind))
@@ -254,7 +275,7 @@ class Worker:
     def _close(self, task: _Task, last: m.Done | m.Failure) -> None:
         del self._tasks[task.key], self._by_job[task.job]
         self._with_input.pop(task, None)
-        task.job.done = self._has_news = True
+        task.job.done = self.has_news = True
         try:
             self._stage.remove(task.job)
         except Exception:

@@ -19,7 +19,7 @@ stages:
     inputs: [talker.frames]
     gpus: 0.3
     params:
-      chunk_frames: [1, 2, 4, 8, 16, 25]  # each covers the wait for the next; the last repeats
+      chunk_frames: auto  # 1, 2, 4, 8, 16, 25, growing as the listener's slack does
 outputs:
   text: thinker.text
   codes: talker.frames

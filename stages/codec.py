@@ -1,9 +1,7 @@
 """The `codec` stage of Qwen3-Omni and Qwen3-TTS: codec frames in, audio out."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import chain, repeat
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import numpy as np
 from msgspec import Meta
@@ -16,7 +14,9 @@ from .payloads import Array, Audio, Frames
 if TYPE_CHECKING:
     from .speaking.vocoder import VocoderState
 
+FRAME_SECONDS = 0.08
 LONGEST_CHUNK = 64
+_SIZES = (1, 2, 4, 8, 16, 25)  # few, so that streams share batches. A larger one costs less for each frame.
 Chunk = Annotated[int, Meta(ge=1, le=LONGEST_CHUNK)]
 
 
@@ -25,22 +25,45 @@ class CodecOptions(ModelOptions, frozen=True):
 
 
 class CodecParams(Settings, frozen=True):
-    # The last size repeats. Small first for the first sound, then larger, which costs less for each frame.
-    chunk_frames: Chunk | Annotated[tuple[Chunk, ...], Meta(min_length=1)] = (1, 2, 4, 8, 16, 25)
+    chunk_frames: Literal["auto"] | Chunk | Annotated[tuple[Chunk, ...], Meta(min_length=1)] = "auto"
 
 
 @dataclass
 class _Stream:
-    sizes: Iterator[int]
-    size: int
+    job: Job
     state: "VocoderState | None" = None
     frames: list[Array] = field(default_factory=list)
+    chunks: int = 0
     ended: bool = False
 
     @property
+    def is_fixed(self) -> bool:
+        return bool(self.job.params.chunk_frames != "auto")
+
+    @property
+    def most(self) -> int:
+        """Frames in the next chunk. The last size of a list repeats."""
+        given = self.job.params.chunk_frames
+        if given == "auto":
+            given = _SIZES if self.job.playback else _SIZES[-1]
+        return given if isinstance(given, int) else int(given[min(self.chunks, len(given) - 1)])
+
+    @property
     def due(self) -> int:
-        """How many frames to decode now. It depends on counts alone, so the audio does not depend on timing."""
-        return min(self.size, len(self.frames)) if self.ended or len(self.frames) >= self.size else 0
+        """How many frames to decode now."""
+        have, most = len(self.frames), self.most
+        if self.ended or have >= most:
+            return min(have, most)
+        # It waits for a larger chunk only while the listener has more than twice that chunk to play.
+        if self.is_fixed or not have or self.job.slack > 2 * FRAME_SECONDS * min(n for n in _SIZES if n > have):
+            return 0
+        return max(size for size in _SIZES if size <= have)
+
+    def can_join(self, count: int) -> bool:
+        """Whether it would decode `count` frames now, to share a batch."""
+        if self.is_fixed or not self.job.playback:
+            return self.due == count
+        return count <= min(len(self.frames), self.most)
 
 
 class Codec(Stage):
@@ -57,20 +80,19 @@ class Codec(Stage):
         from .speaking.vocoder import Vocoder
 
         self._max_batch = setup.options.max_batch
-        self._vocoder = Vocoder(Weights.of(setup), self._max_batch, LONGEST_CHUNK, pad=setup.options.pad_batches)
+        self._vocoder = Vocoder(Weights.of(setup), setup.options, LONGEST_CHUNK)
         self._batch_size = 0
         self._streams: dict[Job, _Stream] = {}
+        self._with_frames: dict[Job, _Stream] = {}  # in the order of their turns
 
     def gauges(self) -> Gauges:
         return Gauges(self._batch_size)
 
     def add(self, job: Job) -> None:
-        given = job.params.chunk_frames
-        sizes = repeat(given) if isinstance(given, int) else chain(given, repeat(given[-1]))
-        self._streams[job] = _Stream(sizes, next(sizes))
+        self._streams[job] = _Stream(job)
 
     def wants_input(self, job: Job) -> bool:
-        return not self._streams[job].due
+        return len(self._streams[job].frames) < self._streams[job].most
 
     def receive(self, job: Job, port: str, data: Frames) -> None:
         codes, books, size = data.codes, self._vocoder.codebooks, self._vocoder.codebook_size
@@ -79,6 +101,7 @@ class Codec(Stage):
         if codes.size and not 0 <= codes.min() <= codes.max() < size:
             raise RequestError(f"codes must be from 0 to {size - 1}")
         self._streams[job].frames.extend(codes)
+        self._with_frames.setdefault(job, self._streams[job])
 
     def end(self, job: Job, port: str) -> None:
         self._streams[job].ended = True
@@ -86,25 +109,25 @@ class Codec(Stage):
 
     def remove(self, job: Job) -> None:
         self._streams.pop(job, None)
+        self._with_frames.pop(job, None)
 
     def step(self) -> bool:
-        due = [job for job, stream in self._streams.items() if stream.due and not (job.paused or job.done)]
-        if not due:
+        ready = [stream for job, stream in self._with_frames.items() if not (job.paused or job.done)]
+        ready.sort(key=lambda stream: (stream.job.urgency, stream.chunks > 0))
+        # A batch has one chunk length, which the most urgent stream sets.
+        if not (count := next((due for stream in ready if (due := stream.due)), 0)):
             return False
-        # A stream that has made no sound yet goes first; otherwise they take turns. A batch has one chunk length.
-        due.sort(key=lambda job: self._streams[job].state is not None)
-        count = self._streams[due[0]].due
-        jobs = [job for job in due if self._streams[job].due == count][: self._max_batch]
-        self._batch_size = len(jobs)
-        streams = [self._streams[job] for job in jobs]
+        streams = [stream for stream in ready if stream.can_join(count)][: self._max_batch]
+        self._batch_size = len(streams)
         states = [stream.state or self._vocoder.new_state() for stream in streams]
         sounds = self._vocoder.decode(states, np.array([stream.frames[:count] for stream in streams], np.int64))
-        for job, stream, state, samples in zip(jobs, streams, states, sounds, strict=True):
-            del stream.frames[:count]
-            stream.state, stream.size = state, next(stream.sizes)
-            job.emit("audio", Audio(samples, self._vocoder.sample_rate))
-            self._streams[job] = self._streams.pop(job)
-            self._finish_if_drained(job)
+        for stream, state, samples in zip(streams, states, sounds, strict=True):
+            del stream.frames[:count], self._with_frames[stream.job]
+            stream.state, stream.chunks = state, stream.chunks + 1
+            stream.job.emit("audio", Audio(samples, self._vocoder.sample_rate))
+            if stream.frames:
+                self._with_frames[stream.job] = stream
+            self._finish_if_drained(stream.job)
         return True
 
     def _finish_if_drained(self, job: Job) -> None:

@@ -1,5 +1,6 @@
 """The stage contract. A stage is a state machine with no I/O: it hears of jobs and input, and is asked for steps."""
 
+import math
 import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,6 +8,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 from msgspec import Struct
 
+from .deadlines import AHEAD, NEW, Playback
 from .errors import RequestError
 from .request import Request
 
@@ -72,7 +74,23 @@ class Job:
     paused: bool = False  # a reader is behind: leave this job out of steps
     done: bool = False
     prompt_tokens: int | None = None  # a stage may set this, for the result
-    outbox: list[tuple["Job", Action]] = field(default_factory=list, repr=False)  # the worker's, not the stage's
+    # Seconds of audio that its output so far stands for. `Audio` is counted; a stage before the codec may set it.
+    made: float = 0
+    # The worker's, not the stage's:
+    playback: Playback | None = None
+    outbox: list[tuple["Job", Action]] = field(default_factory=list, repr=False)
+
+    @property
+    def slack(self) -> float:
+        """Seconds until its listener would run dry if this stage made no more. Infinite if nobody is playing it."""
+        return self.playback.slack(self.made) if self.playback else math.inf
+
+    @property
+    def urgency(self) -> tuple[int, float]:
+        """Serve the least first: by the request's priority, then by slack."""
+        if self.playback is None:
+            return self.request.priority, AHEAD
+        return self.request.priority, min(max(self.slack, 0 if self.playback.delivered else NEW), AHEAD)
 
     def emit(self, port: str, data: Any) -> None:
         """Send a piece on an output port. Its arrays must not be written to afterwards."""

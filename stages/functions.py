@@ -15,6 +15,7 @@ from msgspec.structs import asdict
 from .contract import Job, Settings, Setup, Stage
 from .payloads import Audio, Frames, Tokens, join
 from .request import Request
+from .turns import Turns
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -63,36 +64,44 @@ class _FunctionStage(Stage):
         known = {name: given[name] for name in self.from_setup if given[name] is not None}
         self.function: Any = target(**asdict(setup.options), **known) if inspect.isclass(target) else target
         self.calls: dict[Job, _Call] = {}
+        self.turns = Turns()
 
     def add(self, job: Job) -> None:
         self.calls[job] = _Call({port: [] for port in self.inputs}, set(job.inputs))
+        self._offer(job)
 
     def wants_input(self, job: Job) -> bool:
         return not (self.piecewise and any(self.calls[job].pieces.values()))
 
     def receive(self, job: Job, port: str, data: Any) -> None:
         self.calls[job].pieces[port].append(data)
+        self._offer(job)
 
     def end(self, job: Job, port: str) -> None:
         self.calls[job].open_ports.remove(port)
+        self._offer(job)
 
     def remove(self, job: Job) -> None:
+        self.turns.forget(job)
         call = self.calls.pop(job, None)
         if call and isinstance(call.running, Generator):
             call.running.close()
 
     def step(self) -> bool:
-        # One job a step, in turn, so that its piece leaves before the next job's is computed.
-        for job, call in self.calls.items():
-            if job.paused or (call.running is None and call.open_ports and self.wants_input(job)):
-                continue
-            try:
-                self._advance(job, call)
-            except Exception as error:
-                job.fail(error)
-            self.calls[job] = self.calls.pop(job)
-            return True
-        return False
+        # One job a step, so that its piece leaves before the next job's is computed.
+        if (job := self.turns.take()) is None:
+            return False
+        try:
+            self._advance(job, self.calls[job])
+        except Exception as error:
+            job.fail(error)
+        self._offer(job)
+        return True
+
+    def _offer(self, job: Job) -> None:
+        call = self.calls[job]
+        if call.running is not None or not call.open_ports or not self.wants_input(job):
+            self.turns.offer(job)
 
     def _advance(self, job: Job, call: _Call) -> None:
         if call.running is None:
@@ -106,12 +115,19 @@ class _FunctionStage(Stage):
             if self.signature.request_name:
                 arguments[self.signature.request_name] = job.request
             result = self.function(**arguments, **asdict(job.params))
-            call.running, call.called = result if isinstance(result, Iterator) else iter([result]), True
+            call.called = True
+            if not isinstance(result, Iterator):
+                self._emit(job, result)
+                return
+            call.running = result
         for piece in call.running:
-            if piece is not None:
-                job.emit(next(iter(self.outputs)), piece)
+            self._emit(job, piece)
             return
         call.running = None
+
+    def _emit(self, job: Job, piece: Any) -> None:
+        if piece is not None:
+            job.emit(next(iter(self.outputs)), piece)
 
     def _whole(self, port: str, pieces: list[Any]) -> Any:
         if not pieces:

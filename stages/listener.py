@@ -8,6 +8,7 @@ from .contract import Job, Settings, Setup, Stage
 from .errors import RequestError
 from .payloads import Transcripts
 from .request import Request
+from .turns import Turns
 
 
 class ListenerOptions(Settings, frozen=True):
@@ -34,6 +35,7 @@ class Listener(Stage):
         self._decode = decode_audio
         self._whisper = Whisper(Weights.of(setup))
         self._whisper.warm_up()
+        self._turns = Turns()
         self._work: dict[Job, Iterator[None]] = {}
 
     @classmethod
@@ -44,18 +46,19 @@ class Listener(Stage):
     def add(self, job: Job) -> None:
         language = self._whisper.language(job.params.language or "auto")
         self._work[job] = self._listen(job, read_turns(job.request.messages or []), language)
+        self._turns.offer(job)
 
     def remove(self, job: Job) -> None:
+        self._turns.forget(job)
         self._work.pop(job, None)
 
     def step(self) -> bool:
         """One window of one job. Jobs take turns, so a long recording does not hold up a short question."""
-        job = next((job for job in self._work if not (job.paused or job.done)), None)
-        if job is None:
+        if (job := self._turns.take()) is None:
             return False
-        self._work[job] = work = self._work.pop(job)
+        self._turns.offer(job)
         try:
-            next(work, None)
+            next(self._work[job], None)
         except Exception as error:  # jobs share no state, so no failure need touch another
             job.fail(error)
         return True

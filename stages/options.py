@@ -17,6 +17,7 @@ class ModelOptions(Settings, frozen=True):
     weights: Literal["checkpoint", "random"] = "checkpoint"
     max_batch: Annotated[int, Meta(ge=1, le=4096)] = 16
     pad_batches: bool = True
+    cuda_graphs: bool = True
 
 
 class EngineOptions(ModelOptions, frozen=True):

@@ -1,9 +1,12 @@
 """Drives one stage by hand, as a worker would, with no Ray and no sockets."""
 
+import time
+
 import msgspec
 
 from omni_orchestrate.stages import Job, Request, Setup
 from omni_orchestrate.stages.contract import Emitted, Failed, Finished, Recorded
+from omni_orchestrate.stages.deadlines import Playback
 from omni_orchestrate.stages.payloads import join
 
 
@@ -13,7 +16,7 @@ def build(stage_type, model=None, inputs=(), device="cpu", threads=2, **options)
     return stage_type(Setup(options=options, model=model, inputs=frozenset(inputs), device=device, threads=threads))
 
 
-def start(stage, request=None, *, inputs=(), wanted=None, seed=0, journal=(), asks=None, **params):
+def start(stage, request=None, *, inputs=(), wanted=None, seed=0, journal=(), asks=None, playback=None, **params):
     job = Job(
         request=Request(text=request) if isinstance(request, str) else request or Request(),
         params=msgspec.convert(params, stage.Params),
@@ -22,9 +25,15 @@ def start(stage, request=None, *, inputs=(), wanted=None, seed=0, journal=(), as
         inputs=frozenset(inputs),
         asks=asks or {},
         journal=journal,
+        playback=playback,
     )
     stage.add(job)
     return job
+
+
+def playing(slack=None, delivered=1000):
+    """A listener with so many seconds left, or one that has heard nothing yet."""
+    return Playback() if slack is None else Playback(1, delivered, time.time() + slack)
 
 
 def run(stage, *jobs, steps=100_000):

@@ -4,6 +4,7 @@ import harness
 import pytest
 import torch
 from omni_reference import REQUESTS, answer
+from replays import assert_replays_equal_plain_steps
 from speech import (
     assert_same_sound,
     codec,
@@ -21,6 +22,8 @@ from tiny_tts import AUDIO_STRIDE, make_tts, recorded_answer
 from tiny_tts import REQUESTS as TTS_REQUESTS
 
 from omni_orchestrate.stages import SetupError
+from omni_orchestrate.stages.engine.replay import Replay
+from omni_orchestrate.stages.options import ModelOptions
 
 pytestmark = pytest.mark.gpu
 
@@ -80,6 +83,25 @@ def test_omni_in_bfloat16_on_grouped_experts_stays_near_float32(omni_checkpoint,
         assert ((given - exact).norm(dim=1) / exact.norm(dim=1)).median() < 0.04
     sound = torch.from_numpy(decoded(codec(omni_checkpoint, device="cuda"), expected.codes))
     assert (sound - expected.audio).norm() < 0.1 * sound.norm()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_every_step_is_captured_and_its_replay_equals_the_plain_path(tmp_path, caplog, dtype):
+    assert_replays_equal_plain_steps(tmp_path, device="cuda", dtype=dtype)
+    assert "cannot be captured" not in caplog.text
+
+
+def test_grouped_experts_are_captured(omni_checkpoint, caplog):
+    stage = thinker(omni_checkpoint, device="cuda")
+    alone(stage, prompt(9))
+    assert stage.engine._replay.graphs
+    assert "cannot be captured" not in caplog.text
+
+
+def test_a_step_that_reads_back_warns_and_runs_plainly(caplog):
+    step = Replay(lambda _, x: [x * x.sum().item()], [torch.tensor(0.0)], torch.device("cuda"), ModelOptions())
+    assert [step(None, torch.tensor([value]))[0].view.item() for value in (2.0, 3.0)] == [4, 9]
+    assert "cannot be captured" in caplog.text
 
 
 def test_tts_in_float32_equals_the_makers(tmp_path):

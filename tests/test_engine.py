@@ -182,7 +182,7 @@ def test_a_model_that_lacks_a_hook_fails_at_start_up_by_name():
         after = LanguageModel.after
 
     with pytest.raises(TypeError, match=r"Forgetful .*before"):
-        Engine(Forgetful(), EngineOptions())
+        Engine(Forgetful(), EngineOptions(), None)
 
 
 def test_more_stalled_requests_than_slots_block_no_one(folder, reference):

@@ -221,7 +221,7 @@ def test_more_than_300_frames_have_no_seam(omni_checkpoint, voice):
 
 def test_chunks_grow_and_replies_either_side_of_a_border_share_padded_batches(omni_checkpoint):
     stage, lengths = codec(omni_checkpoint, max_batch=8), [1, 2, 6, 7, 8, 15, 16]
-    jobs = [decode(stage, FRAMES[length : 2 * length]) for length in lengths]
+    jobs = [decode(stage, FRAMES[length : 2 * length], playback=harness.playing()) for length in lengths]
     stage.step()
     assert stage.gauges().batch_size == 7
     harness.run(stage, *jobs)

@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 import pytest
-from harness import build, outcome, pieces, run, start, whole
+from harness import build, outcome, pieces, playing, run, start, whole
 from listening import transcribe, word_error_rate
 from piper import PiperVoice, SynthesisConfig
 
@@ -87,9 +87,18 @@ def test_chunked_audio_equals_whole_decode(voice, talker, chunk):
     np.testing.assert_allclose(chunked.samples, expected.samples, atol=1e-5)
 
 
-def test_chunks_start_small_and_grow(codec):
-    chunks = pieces(through(codec, [silence(600)]), "audio")
-    assert [len(chunk.samples) / 256 for chunk in chunks] == [24, 48, 96, 192, 192, 48]
+def test_a_streams_chunks_grow_with_its_slack_and_a_whole_results_are_the_largest(codec):
+    stream = fed(codec, [silence(600)], playback=playing())
+    while codec.step():
+        stream.made = len(whole(stream, "audio").samples) / 22050 + 1e-6  # as a worker counts it
+    codec.remove(stream)
+    for job, sizes in ((stream, [24, 24, 48, 96, 192, 192, 24]), (through(codec, [silence(600)]), [192] * 3 + [24])):
+        assert [len(chunk.samples) / 256 for chunk in pieces(job, "audio")] == sizes
+
+
+def test_the_talker_counts_the_sound_that_its_frames_stand_for(talker, codec):
+    job = through(talker, [TEXT], playback=playing())
+    assert job.slack == pytest.approx(len(sound(codec, pieces(job, "frames")).samples) / 22050, abs=1e-3)
 
 
 def test_a_pause_follows_a_sentence_and_not_a_cut(talker, codec):

@@ -129,7 +129,7 @@ def test_no_failure_makes_the_caller_hear_what_the_journal_lacks(graph, seed):
         if world.flight.complete:
             break
         world.tick()
-        if tick < 2500 and tick % 250 == 249:
+        if tick < 2500 and tick % 150 == 149:
             world.kill(world.random.choice(list(graph.nodes))) if world.random.random() < 0.7 else world.cut()
     assert world.flight.complete
     assert world.key >= 3

@@ -44,6 +44,12 @@ def upper(text: str, pause: float = 0, fault: str = "", hold_gil: int = 0) -> st
 
 
 @resumable
+@per_piece
+def same(text: str) -> str:
+    return text
+
+
+@resumable
 def reverse(text: str) -> str:
     return text[::-1]
 
@@ -143,6 +149,44 @@ class Slow:
 def tone(text: str, pause: float = 0) -> Audio:
     time.sleep(pause)
     return Audio(np.full(100 * len(text), 0.5, np.float32), 8000)
+
+
+@resumable
+def chant(request: Request, n: int = 3, seconds: float = 1, pause: float = 0, silence: float = 0) -> Iterator[Audio]:
+    for index in range(n):
+        time.sleep(pause)
+        samples = np.full(round(seconds * 1000), 0.5, np.float32)
+        samples[: 0 if index else round(silence * 1000)] = 0
+        yield Audio(samples, 1000)
+
+
+class Watch(Stage):
+    """Upstream of the sound. For each piece of text, it says its job's slack and passes the text on."""
+
+    inputs = {"text": str}
+    outputs = {"text": str, "slack": float}
+
+    def receive(self, job, port, data):
+        job.emit("slack", job.slack)
+        job.emit("text", data)
+
+    def end(self, job, port):
+        job.finish()
+
+
+@per_piece
+def hum(text: str) -> Audio:
+    return Audio(np.zeros(1000 * int(text), np.float32), 1000)
+
+
+def address(values: np.ndarray) -> Any:
+    return {"given": int(values[0]), "seen": values.ctypes.data}
+
+
+def addressed(request: Request) -> np.ndarray:
+    values = np.zeros(1 << 16, np.int64)
+    values[0] = values.ctypes.data
+    return values
 
 
 def hang(text: str) -> str:

@@ -1,4 +1,4 @@
-"""One process's sockets: an inbox, and a connection to each peer. For use by one thread."""
+"""The sockets of one replica, or of the driver: an inbox, and a connection to each peer. For one thread."""
 
 import contextlib
 import logging
@@ -13,7 +13,7 @@ import zmq
 
 from .arena import Arena, Attached
 from .messages import Address, Message
-from .wire import MESSAGE_LIMIT, Decoder, Encoder, Malformed
+from .wire import MESSAGE_LIMIT, Decoder, Encoder, Handover, Malformed
 
 log = logging.getLogger(__name__)
 
@@ -84,6 +84,8 @@ class Endpoint:
         self._peers: dict[str, _Peer] = {}
         self.arena = Arena() if sys.platform == "linux" else None
         self._encoder, self._decoder = Encoder(self.arena), Decoder()
+        self.neighbours: dict[str, Callable[[Message], None]] = {}  # peers in this thread, which need no socket
+        self._hand_over = Handover()
 
         self.inbox = self._context.socket(zmq.PULL)
         self.inbox.setsockopt(zmq.MAXMSGSIZE, MESSAGE_LIMIT)
@@ -102,7 +104,7 @@ class Endpoint:
 
     def connect(self, name: str, address: Address, *, watch: bool = False) -> None:
         """A peer on another node is always watched: a TCP connection can break, and lose messages, as both live."""
-        if name in self._peers and self._peers[name].address == address:
+        if name in self.neighbours or (name in self._peers and self._peers[name].address == address):
             return
         self.disconnect(name)
         socket = self._context.socket(zmq.PUSH)
@@ -162,7 +164,11 @@ class Endpoint:
     def send(self, name: str, message: Message) -> int:
         """Returns the size in bytes, or raises `Unsendable`. A message to a forgotten peer is dropped."""
         if (peer := self._peers.get(name)) is None:
-            return 0
+            if name not in self.neighbours:
+                return 0
+            message, size = self._hand_over(message)
+            self.neighbours[name](message)
+            return size
         frames, size = self._encoder.encode(message, name if peer.shares_memory else None)
         # A socket whose peer refused it for good has no pipe left, and would block for ever.
         with contextlib.suppress(zmq.Again):

@@ -70,6 +70,14 @@ class Start(_Message, frozen=True):
     journal: list[Any]
     sources: list[Link]
     targets: list[Link]
+    playback: Any = None  # None if nobody is playing its audio
+
+
+class Played(_Message, frozen=True):
+    """The caller has been given more audio."""
+
+    key: int
+    playback: Any
 
 
 class Abort(_Message, frozen=True):
@@ -119,6 +127,8 @@ class Stats(_Message, frozen=True):
     replica: str
     steps: int
     step_seconds: float
+    busy_seconds: float  # with the time spent on input and output
+    audio_seconds: float
     shared_blocks: int
     gauges: dict[str, Any]
 
@@ -138,6 +148,6 @@ class Shutdown(_Message, frozen=True):
 
 Message = (
     (Data | End | Credit)  # along an edge
-    | (Start | Abort | Peers | Shutdown)  # from the driver
+    | (Start | Played | Abort | Peers | Shutdown)  # from the driver
     | (Record | Done | Failure | Hello | Ready | Stats | LostLink)  # to the driver
 )

@@ -65,10 +65,8 @@ class Encoder:
             raise ValueError(f"one message may hold at most {MESSAGE_LIMIT >> 20} MiB")
 
     def _tensor(self, value: Any) -> Any:
-        if isinstance(value, np.generic):
-            return value.item()
         if not is_tensor(value):
-            raise TypeError(f"a value of type {type(value).__name__} cannot be sent")
+            return _plain(value)
         layout, data = flatten(value)
         return msgpack.Ext(_TENSOR, msgpack.encode((layout, self._place(data))))
 
@@ -118,6 +116,36 @@ class Decoder:
             case inline:
                 data = np.frombuffer(inline, np.uint8)
         return restore(tensor.layout, data)
+
+
+class Handover:
+    """For a reader in the same process: the message that a socket would give it, but with the sender's own tensors."""
+
+    def __init__(self) -> None:
+        self._encode = msgpack.Encoder(enc_hook=self._lend).encode
+        self._decode = msgpack.Decoder(Message, ext_hook=lambda _, index: self._tensors[int(bytes(index))]).decode
+        self._tensors: list[Any] = []
+
+    def __call__(self, message: Message) -> tuple[Message, int]:
+        try:
+            header = self._encode(message)
+            return self._decode(header), len(header) + sum(tensor.nbytes for tensor in self._tensors)
+        except (msgspec.MsgspecError, TypeError, ValueError, OverflowError, RuntimeError) as error:
+            raise Unsendable(str(error)) from error
+        finally:
+            self._tensors.clear()
+
+    def _lend(self, value: Any) -> Any:
+        if not is_tensor(value):
+            return _plain(value)
+        self._tensors.append(value)
+        return msgpack.Ext(_TENSOR, b"%d" % (len(self._tensors) - 1))
+
+
+def _plain(value: Any) -> Any:
+    if not isinstance(value, np.generic):
+        raise TypeError(f"a value of type {type(value).__name__} cannot be sent")
+    return value.item()
 
 
 def typed(value: Any, kind: Any) -> Any:

@@ -94,7 +94,7 @@ class _Completion:
         self._opened = False
 
     async def whole(self) -> Pieces:
-        async with self._service.run(self._request) as run:
+        async with self._service.run(self._request, speed=None) as run:
             async for piece in run:
                 if self._encoder and piece.sample_rate:
                     await asyncio.to_thread(self._encoder.push, piece.data, piece.sample_rate)

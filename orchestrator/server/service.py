@@ -77,14 +77,15 @@ class Service:
         return []
 
     @contextlib.asynccontextmanager
-    async def run(self, request: dict[str, Any], speed: float = 1) -> AsyncIterator[Run]:
+    async def run(self, request: dict[str, Any], speed: float | None = 1) -> AsyncIterator[Run]:
+        """`speed` is how fast the client plays the audio. None: it waits for all of it."""
         if self._pipeline is None:
             raise PipelineError("the pipeline did not start")
         if self.log_prompts:
             log.info("%s asks %.2000r", request["id"], request.get("text") or request.get("messages"))
-        stream, playback = self._pipeline.astream(request), Playback(self.metrics)
+        stream, playback = self._pipeline.astream(request, playback_speed=speed), Playback(self.metrics)
         try:
-            yield Run(stream, playback, speed)
+            yield Run(stream, playback, speed or 1)
         finally:
             stream.close()
             task = asyncio.create_task(self._record(stream, playback))

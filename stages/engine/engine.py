@@ -6,6 +6,7 @@ from typing import Generic
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from ..contract import Gauges
@@ -24,7 +25,7 @@ _LONGEST_PROFILE = 2048  # positions, where prefill is not chunked
 
 
 class Engine(Generic[S]):
-    def __init__(self, model: Model[S], options: EngineOptions, gpus: float = 0) -> None:
+    def __init__(self, model: Model[S], options: EngineOptions, share: memory.Share) -> None:
         self._model, self._options, self._decoder = model, options, model.decoder
         self._device = device = model.decoder.device
         self._steps = self._batch_size = 0
@@ -37,8 +38,9 @@ class Engine(Generic[S]):
                 torch.full((bucket(blocks_for(self.context)),), EMPTY),  # block table
                 torch.tensor(1),  # length
             ]
-            self._replay = Replay(self._decode, padding, options.max_batch, device, pad=options.pad_batches)
-            self._open(self._size_cache(gpus))
+            self._replay = Replay(self._decode, padding, device, replace(options, cuda_graphs=False))
+            self._open(self._size_cache(share))
+            self._replay = Replay(self._decode, padding, device, options)  # a graph would hold on to the trial cache
         except (RuntimeError, MemoryError) as error:
             if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "allocate" not in str(error):
                 raise
@@ -148,15 +150,13 @@ class Engine(Generic[S]):
             options.max_batch, blocks, options.prefill_chunk or self.context * options.max_batch, options.prefix_cache
         )
 
-    def _size_cache(self, gpus: float) -> int:
+    def _size_cache(self, share: memory.Share) -> int:
         options, working = self._options, 0
         if self._device.type != "meta":
             working = self._profile()
         if options.cache_tokens:
             return blocks_for(options.cache_tokens)
-        budget = (
-            int(options.memory_gib * memory.GIB) if options.memory_gib else memory.default_budget(self._device, gpus)
-        )
+        budget = int(options.memory_gib * memory.GIB) if options.memory_gib else share.left()
         blocks = memory.blocks_within(budget - working, self._decoder, options.max_batch, self.context)
         if blocks < 1:
             raise SetupError(

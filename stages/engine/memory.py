@@ -14,7 +14,7 @@ from .blocks import BLOCK
 from .cache import position_bytes
 
 GIB = 1 << 30
-_GPU_SHARE_USED = 0.9  # the rest is for CUDA's own context and for fragmentation
+_GPU_SHARE_USED = 0.9  # the rest is for CUDA's own context, for graphs and for fragmentation
 _HOST_SHARE_USED = 0.25
 
 
@@ -54,11 +54,19 @@ def peak_bytes(device: torch.device, work: Callable[[], None]) -> int:
     return int(tally.peak)
 
 
-def default_budget(device: torch.device, gpus: float) -> int:
-    if device.type == "cuda":
-        total = torch.cuda.get_device_properties(device).total_memory
-        return int(total * min(gpus or 1, 1) * _GPU_SHARE_USED) - torch.cuda.memory_allocated(device)
-    return int(psutil.virtual_memory().available * _HOST_SHARE_USED)
+class Share:
+    """A stage's part of its device's memory. Make it before the stage loads: another in this process may hold some."""
+
+    def __init__(self, device: torch.device, gpus: float) -> None:
+        self._device, self._gpus = device, gpus
+        self._others = torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
+
+    def left(self) -> int:
+        if self._device.type != "cuda":
+            return int(psutil.virtual_memory().available * _HOST_SHARE_USED)
+        total = torch.cuda.get_device_properties(self._device).total_memory
+        own = torch.cuda.memory_allocated(self._device) - self._others
+        return int(total * min(self._gpus or 1, 1) * _GPU_SHARE_USED) - own
 
 
 def blocks_within(budget: int, decoder: Decoder, slots: int, context: int) -> int:

@@ -1,13 +1,22 @@
-"""Runs a step at a few fixed batch sizes on static buffers, which is the form that a CUDA graph can replay."""
+"""Runs a step at a few fixed batch sizes on static buffers, and on a GPU replays each as a CUDA graph."""
 
+import logging
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..options import ModelOptions
+from . import capture
+
+log = logging.getLogger(__name__)
+
 Step = Callable[..., Sequence[Tensor]]
+
+MOST_GRAPHS = 256  # for each step. Requests choose the variants, and each graph takes memory.
 
 
 def bucket(size: int) -> int:
@@ -34,13 +43,14 @@ class Replay:
     `padding` has one row for each input: what the rows that fill a bucket hold.
     """
 
-    def __init__(
-        self, function: Step, padding: Sequence[Tensor], most: int, device: torch.device, *, pad: bool = True
-    ) -> None:
-        self._function, self._most, self._pad = function, most, pad
+    def __init__(self, function: Step, padding: Sequence[Tensor], device: torch.device, options: ModelOptions) -> None:
+        self._function, self._most, self._pad = function, options.max_batch, options.pad_batches
         self._padding = [row.to(device) for row in padding]
-        self.inputs = [row.expand(most, *row.shape).clone() for row in self._padding]
-        self._outputs: dict[Any, Tensor] = {}
+        self.inputs = [row.expand(self._most, *row.shape).clone() for row in self._padding]
+        self._buffers: dict[Any, Tensor] = {}
+        self._outputs: dict[Hashable, list[Tensor]] = {}  # by variant
+        self._capture = capture.capture_for(device) if options.cuda_graphs else None
+        self.graphs: dict[tuple[Hashable, int], capture.Work] = {}
 
     def __call__(self, variant: Hashable, *inputs: Tensor) -> list[Borrowed]:
         """An input may be shorter than its buffer on any axis. The variant must then say by how much."""
@@ -50,11 +60,29 @@ class Replay:
             buffer[tuple(map(slice, value.shape))] = value
             if size > rows:
                 buffer[rows:size] = padding
-        results = []
+        if replay := self.graphs.get((variant, size)):
+            replay()
+        else:
+            # A step changes state, so it cannot be warmed up apart. Its first real run is the warm-up.
+            self._run(variant, size)
+            self._record(variant, size)
+        return [Borrowed(output[:rows]) for output in self._outputs[variant]]
+
+    def _run(self, variant: Hashable, size: int) -> None:
+        outputs = []
         for index, output in enumerate(self._function(variant, *(buffer[:size] for buffer in self.inputs))):
             key = index, output.shape[1:]
-            if key not in self._outputs:
-                self._outputs[key] = torch.empty((self._most, *key[1]), dtype=output.dtype, device=output.device)
-            self._outputs[key][:size] = output
-            results.append(Borrowed(self._outputs[key][:rows]))
-        return results
+            if key not in self._buffers:
+                self._buffers[key] = torch.empty((self._most, *key[1]), dtype=output.dtype, device=output.device)
+            self._buffers[key][:size] = output
+            outputs.append(self._buffers[key])
+        self._outputs[variant] = outputs
+
+    def _record(self, variant: Hashable, size: int) -> None:
+        if self._capture and len(self.graphs) < MOST_GRAPHS:
+            try:
+                self.graphs[variant, size] = self._capture(partial(self._run, variant, size))
+            except RuntimeError as error:
+                self._capture = None
+                name = self._function.__qualname__
+                log.warning("%s cannot be captured as a CUDA graph, so it runs plainly and slower: %s", name, error)

@@ -75,6 +75,11 @@ def _gumbel(keys: Tensor, ids: Tensor) -> Tensor:
     return uniform.log_().neg_().log_().neg_()
 
 
+def mark(seen: Tensor, slots: Tensor, ids: Tensor) -> None:
+    # Not `seen[slots, ids] = True`, which copies that value from the host, as a CUDA graph may not.
+    seen.view(-1).index_fill_(0, slots * seen.shape[1] + ids, True)
+
+
 def penalise(logits: Tensor, seen: Tensor, settings: Tensor) -> Tensor:
     penalty = settings[:, 3:]
     return torch.where(seen, torch.where(logits < 0, logits * penalty, logits / penalty), logits)

@@ -6,10 +6,16 @@ import itertools
 from operator import attrgetter
 from typing import Generic
 
+from ..deadlines import AHEAD, PRESSED
 from .blocks import BLOCK, Blocks, blocks_for
-from .sequence import Row, S
+from .sequence import Row, S, Sequence
 
 _rank = attrgetter("rank")
+_order = attrgetter("job.urgency", "rank")
+
+
+def _is_pressed(sequence: Sequence) -> bool:
+    return sequence.job.slack < PRESSED
 
 
 class Scheduler(Generic[S]):
@@ -17,6 +23,7 @@ class Scheduler(Generic[S]):
         self.blocks = Blocks(blocks)
         self.running: list[S] = []
         self.waiting: list[S] = []
+        self._waiting_streams: set[S] = set()  # their order changes with time
         self.preemptions = 0
         self._free_slots = list(reversed(range(slots)))
         self._prefill_chunk, self._prefix_cache = prefill_chunk, prefix_cache
@@ -24,37 +31,48 @@ class Scheduler(Generic[S]):
 
     def add(self, sequence: S) -> None:
         sequence.rank = (sequence.job.request.priority, next(self._arrivals))
-        bisect.insort(self.waiting, sequence, key=_rank)
+        self._queue(sequence)
 
     def remove(self, sequence: S) -> None:
         if sequence in self.running:
             self._release(sequence)
         elif sequence in self.waiting:
-            self.waiting.remove(sequence)
+            self._unqueue(sequence)
         self.blocks.forget(sequence.private)
 
     def schedule(self) -> list[Row[S]]:
-        """Every running sequence that can decode, and prefill up to the budget, in order of rank."""
+        """The running sequences that can decode, and prefill up to the budget, in order of rank."""
         for sequence in list(self.running):
             if sequence.slot >= 0 and sequence.runnable:
                 self._grow(sequence)
-        budget = self._prefill_chunk
-        budget -= sum(max(0, each.prompt_length - each.computed) for each in self.running if each.runnable)
-        while budget > 0 and (first := next((each for each in self.waiting if each.runnable), None)):
+        while (first := self._first_waiting()) and self._prefill_before(first) < self._prefill_chunk:
             if not self._admit(first):
                 break
-            budget -= first.prompt_length - first.computed
 
-        rows, budget = [], self._prefill_chunk
-        for sequence in self.running:
-            if sequence.runnable:
-                span = 1
-                if sequence.computed < sequence.prompt_length:
-                    span = min(sequence.prompt_length - sequence.computed, budget)
-                    budget -= span
-                if span:
-                    rows.append(Row(sequence, sequence.prompt_length, sequence.computed, span))
-        return rows
+        rows, budget, pressed = [], self._prefill_chunk, False
+        for sequence in sorted((each for each in self.running if each.runnable), key=_order):
+            job, span = sequence.job, 1
+            # A smaller step is a faster one. A job that nobody plays stays in, since it has no slack to wait out.
+            if pressed and job.playback and job.slack > AHEAD:
+                continue
+            pressed = pressed or _is_pressed(sequence)
+            if sequence.computed < sequence.prompt_length:
+                span = min(sequence.prompt_length - sequence.computed, budget)
+                budget -= span
+            if span:
+                rows.append(Row(sequence, sequence.prompt_length, sequence.computed, span))
+        return sorted(rows, key=lambda row: row.sequence.rank)
+
+    def _first_waiting(self) -> S | None:
+        first = next((each for each in self.waiting if each.runnable), None)
+        return first and min([first, *(each for each in self._waiting_streams if each.runnable)], key=_order)
+
+    def _prefill_before(self, sequence: S) -> int:
+        """The positions that running sequences would prefill before it."""
+        before = [each for each in self.running if each.computed < each.prompt_length and each.runnable]
+        if _is_pressed(sequence):
+            before = [each for each in before if _order(each) < _order(sequence)]
+        return sum(each.prompt_length - each.computed for each in before)
 
     def advance(self, row: Row[S]) -> None:
         sequence = row.sequence
@@ -68,14 +86,18 @@ class Scheduler(Generic[S]):
             if self.blocks.available:
                 sequence.blocks.append(self.blocks.take())
                 continue
-            victim = max(self.running, key=lambda each: (not each.runnable, each.rank))
+            victim = max(self.running, key=lambda each: (not each.runnable, _order(each)))
             self._preempt(victim)
             if victim is sequence:
                 return
 
     def _admit(self, sequence: S) -> bool:
-        """Only those that cannot run make way for it."""
+        """Those that cannot run make way for it, and for a pressed stream so do those that have time."""
         stalled = [each for each in self.running if not each.runnable]
+        if _is_pressed(sequence):
+            limit = (sequence.job.request.priority, AHEAD)
+            unhurried = (each for each in self.running if each.runnable and each.job.urgency >= limit)
+            stalled[:0] = sorted(unhurried, key=lambda each: (each.job.request.priority, each.job.slack))
         if not self._free_slots and not stalled:
             return False
         for index in range(sequence.reusable // BLOCK):
@@ -93,7 +115,7 @@ class Scheduler(Generic[S]):
         sequence.computed, sequence.prompt_length = len(sequence.blocks) * BLOCK, sequence.length
         sequence.blocks += [self.blocks.take() for _ in range(needed)]
         sequence.slot = self._free_slots.pop()
-        self.waiting.remove(sequence)
+        self._unqueue(sequence)
         bisect.insort(self.running, sequence, key=_rank)
         return True
 
@@ -101,7 +123,16 @@ class Scheduler(Generic[S]):
         self.preemptions += 1
         self._release(sequence)
         sequence.preempted()
+        self._queue(sequence)
+
+    def _queue(self, sequence: S) -> None:
         bisect.insort(self.waiting, sequence, key=_rank)
+        if sequence.job.playback:
+            self._waiting_streams.add(sequence)
+
+    def _unqueue(self, sequence: S) -> None:
+        self.waiting.remove(sequence)
+        self._waiting_streams.discard(sequence)
 
     def _release(self, sequence: S) -> None:
         self.running.remove(sequence)

@@ -1,4 +1,4 @@
-"""The Piper codec: latent frames in, sound out, in chunks that start small and grow."""
+"""The Piper codec: latent frames in, sound out, in chunks that grow with the listener's slack."""
 
 from collections import deque
 from collections.abc import Mapping
@@ -11,8 +11,8 @@ from msgspec import Meta
 from ..contract import Job, Settings, Setup, Stage
 from ..errors import RequestError
 from ..payloads import Array, Audio
+from ..turns import Turns
 from .latents import Latents
-from .turns import Turns
 from .voice import find_voice, piper_extra
 
 # Piper scales each sentence to full range, which a stream cannot do. These leave room above measured peaks.
@@ -22,16 +22,15 @@ BACKLOG = 2
 
 
 class CodecOptions(Settings, frozen=True):
-    first_chunk: Annotated[int, Meta(ge=1)] = 24  # frames; each chunk after it is twice the last
+    first_chunk: Annotated[int, Meta(ge=1)] = 24  # frames, for a stream that has no slack
     max_chunk: Annotated[int, Meta(ge=1)] = 192
     gain: Annotated[float, Meta(gt=0, le=100)] | None = None  # None takes the voice's own
 
 
 @dataclass
-class Playback:
+class Progress:
     """Where one job stands."""
 
-    chunk: int  # frames in the next one
     clauses: deque[Latents] = field(default_factory=deque)
     decoded: int = 0  # frames of the first clause
     ended: bool = False
@@ -55,59 +54,59 @@ class PiperCodec(Stage):
         self._rate = self._voice.config.audio.sample_rate
         self._gain = self._options.gain or GAINS.get(self._voice.name, 1.0)
         self._decoder = Decoder(self._voice, setup.threads)
-        self._playbacks: dict[Job, Playback] = {}
+        self._progress: dict[Job, Progress] = {}
         self._turns = Turns()
         # The first call sizes the runtime's buffers. No request should pay for that.
         self._decoder.decode(np.zeros((self._decoder.channels, 64), np.float32), 0, 64)
 
     def add(self, job: Job) -> None:
-        self._playbacks[job] = Playback(min(self._options.first_chunk, self._options.max_chunk))
+        self._progress[job] = Progress()
 
     def wants_input(self, job: Job) -> bool:
-        return len(self._playbacks[job].clauses) < BACKLOG
+        return len(self._progress[job].clauses) < BACKLOG
 
     def receive(self, job: Job, port: str, data: Latents) -> None:
         if data.voice != self._voice.name:
             raise RequestError(
                 f"the talker has the voice '{data.voice}' and the codec '{self._voice.name}'. Give both one `model`."
             )
-        self._playbacks[job].clauses.append(data)
+        self._progress[job].clauses.append(data)
+        self._turns.offer(job)
 
     def end(self, job: Job, port: str) -> None:
-        self._playbacks[job].ended = True
+        self._progress[job].ended = True
+        self._turns.offer(job)
 
     def step(self) -> bool:
-        job = self._turns.take(
-            job
-            for job, playback in self._playbacks.items()
-            if (playback.clauses or playback.ended) and not (job.paused or job.done)
-        )
-        if job is None:
+        if (job := self._turns.take()) is None:
             return False
-        playback = self._playbacks[job]
-        if playback.clauses:
-            job.emit("audio", Audio(self._next_chunk(playback), self._rate))
-            playback.emitted = True
-        if playback.ended and not playback.clauses:
-            if not playback.emitted:
+        progress = self._progress[job]
+        if progress.clauses:
+            job.emit("audio", Audio(self._next_chunk(progress, job.slack), self._rate))
+            progress.emitted = True
+        if progress.ended and not progress.clauses:
+            if not progress.emitted:
                 # With nothing to say, the caller still needs the rate to write a file.
                 job.emit("audio", Audio(np.zeros(0, np.float32), self._rate))
             job.finish()
+        elif progress.clauses:
+            self._turns.offer(job)
         return True
 
-    def _next_chunk(self, playback: Playback) -> Array:
-        clause = playback.clauses[0]
+    def _next_chunk(self, progress: Progress, slack: float) -> Array:
+        clause = progress.clauses[0]
         frames = clause.values.shape[1]
-        stop = min(playback.decoded + playback.chunk, frames)
-        samples = self._decoder.decode(clause.values, playback.decoded, stop)
-        playback.chunk = min(2 * playback.chunk, self._options.max_chunk)
-        playback.decoded = stop
+        # As long as what the listener still has, so it is late only if decoding is slower than playing.
+        chunk = min(max(slack * self._rate / self._decoder.hop, self._options.first_chunk), self._options.max_chunk)
+        stop = min(progress.decoded + int(chunk), frames)
+        samples = self._decoder.decode(clause.values, progress.decoded, stop)
+        progress.decoded = stop
         if stop == frames:
-            playback.clauses.popleft()
-            playback.decoded = 0
+            progress.clauses.popleft()
+            progress.decoded = 0
             samples = np.pad(samples, (0, round(clause.pause * self._rate)))
         return np.clip(samples * self._gain, -1, 1)
 
     def remove(self, job: Job) -> None:
-        self._playbacks.pop(job, None)
+        self._progress.pop(job, None)
         self._turns.forget(job)

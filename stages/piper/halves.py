@@ -53,7 +53,7 @@ class Decoder:
 
     def __init__(self, voice: Voice, threads: int) -> None:
         half = surgery.second_half(surgery.load(voice.graph))
-        self._hop, self._context = surgery.receptive_field(half)
+        self.hop, self._context = surgery.receptive_field(half)
         self._session = _session(half, threads)
         self._input: str = self._session.get_inputs()[0].name
         self.channels: int = self._session.get_inputs()[0].shape[1]
@@ -63,4 +63,4 @@ class Decoder:
         first = max(start - self._context, 0)
         window = np.ascontiguousarray(latents[None, :, first : stop + self._context])
         samples: Array = self._session.run(None, {self._input: window})[0].reshape(-1)
-        return samples[(start - first) * self._hop : (stop - first) * self._hop]
+        return samples[(start - first) * self.hop : (stop - first) * self.hop]

@@ -8,9 +8,9 @@ from typing import Annotated, Any, ClassVar
 from msgspec import Meta
 
 from ..contract import Job, Settings, Setup, Stage
+from ..turns import Turns
 from .latents import Latents
 from .speakable import Speakable
-from .turns import Turns
 from .voice import find_voice, piper_extra
 
 # Characters that a job may have waiting, and that one step reads of them, so that a book holds up no one.
@@ -91,24 +91,27 @@ class PiperTalker(Stage):
         utterance = self._utterances[job]
         utterance.unread += (data[start : start + BACKLOG] for start in range(0, len(data), BACKLOG))
         utterance.backlog += len(data)
+        self._turns.offer(job)
 
     def end(self, job: Job, port: str) -> None:
         self._utterances[job].ended = True
+        self._turns.offer(job)
 
     def step(self) -> bool:
-        active = {job: utterance for job, utterance in self._utterances.items() if not (job.paused or job.done)}
-        worked = any(utterance.unread or utterance.ended for utterance in active.values())
-        for utterance in active.values():
+        if (job := self._turns.take()) is None:
+            return False
+        utterance = self._utterances[job]
+        try:
             utterance.read()
-        if turn := self._turns.take(job for job, utterance in active.items() if utterance.has_speech):
-            try:
-                self._speak(turn, active[turn])
-            except Exception as error:  # one job's text must not fail the others
-                turn.fail(error)
-        for job, utterance in active.items():
-            if utterance.is_over:
-                job.finish()
-        return worked or turn is not None
+            if utterance.has_speech:
+                self._speak(job, utterance)
+        except Exception as error:  # one job's text must not fail the others
+            job.fail(error)
+        if utterance.is_over:
+            job.finish()
+        elif utterance.unread or utterance.has_speech:
+            self._turns.offer(job)
+        return True
 
     def _speak(self, job: Job, utterance: Utterance) -> None:
         if not utterance.runs:
@@ -120,7 +123,9 @@ class PiperTalker(Stage):
             ids, ends_sentence = utterance.runs.popleft()
             values = self._encoder.encode(ids, (job.seed, utterance.spoken), params.speed, params.variation)
             utterance.spoken += 1
-            job.emit("frames", Latents(values, self._voice.name, params.sentence_pause if ends_sentence else 0.0))
+            pause, config = params.sentence_pause if ends_sentence else 0.0, self._voice.config
+            job.made += values.shape[1] * config.hop_length / config.audio.sample_rate + pause
+            job.emit("frames", Latents(values, self._voice.name, pause))
 
     def remove(self, job: Job) -> None:
         self._utterances.pop(job, None)

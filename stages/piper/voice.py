@@ -48,6 +48,7 @@ class Config(Struct):
     num_speakers: int
     phoneme_id_map: dict[str, list[int]]
     language: Language = msgspec.field(default_factory=Language)
+    hop_length: int = 256  # samples a frame
     inference: Inference = msgspec.field(default_factory=Inference)
     phoneme_type: str = "espeak"
 

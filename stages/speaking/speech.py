@@ -82,9 +82,9 @@ class SpeechModel(Model[Utterance]):
         self._seen = torch.zeros(slots + 1, size, dtype=torch.bool, device=device)
         self._kept = torch.zeros(slots + 1, width, dtype=weights.dtype, device=device)
         common = [sampler.settings([Sampling()])[0], torch.tensor(0), torch.tensor(slots)]
-        hidden, pad = torch.zeros(width, dtype=weights.dtype), options.pad_batches
-        self._first = Replay(self._first_step, [*common, hidden, torch.tensor(True)], slots, device, pad=pad)
-        self._rest = Replay(self._predictor_step, [*common, torch.tensor(0)], slots, device, pad=pad)
+        hidden = torch.zeros(width, dtype=weights.dtype)
+        self._first = Replay(self._first_step, [*common, hidden, torch.tensor(True)], device, options)
+        self._rest = Replay(self._predictor_step, [*common, torch.tensor(0)], device, options)
 
     @property
     def decoder(self) -> Decoder:
@@ -172,7 +172,7 @@ class SpeechModel(Model[Utterance]):
         logits = sampler.penalise(self._head(hidden).float(), self._seen[slots], settings)
         logits = logits.masked_fill(self._is_special & ~(self._is_end & may_end[:, None]), -torch.inf)
         codes = sampler.pick(logits, plan, settings, keys)
-        self._seen[slots, codes] = True
+        sampler.mark(self._seen, slots, codes)
         self._kept[slots] = hidden
         return [codes]
 

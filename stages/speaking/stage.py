@@ -5,10 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from msgspec.structs import asdict
+from msgspec import structs
 
+from ..codec import FRAME_SECONDS
 from ..contract import Gauges, Job, Setup
 from ..engine.engine import Engine
+from ..engine.memory import Share
 from ..errors import SetupError
 from ..models.checkpoint import Weights
 from ..models.tokenizer import Tokenizer
@@ -26,6 +28,7 @@ BASE_FRAMES, FRAMES_PER_TOKEN = 50, 12
 class QwenTalker(Talker):
     def __init__(self, setup: Setup) -> None:
         weights, options = Weights.of(setup), setup.options
+        share = Share(weights.device, setup.gpus)
         self._layout = layout = read_layout(weights.checkpoint)
         if setup.inputs not in ([{"tokens"}, {"tokens", "hidden"}] if layout.is_omni else [{"text"}]):
             wiring = "[thinker.tokens, thinker.hidden]" if layout.is_omni else "[request.text], or another stage's text"
@@ -33,8 +36,8 @@ class QwenTalker(Talker):
         self._tokenizer = None if layout.is_omni else Tokenizer(weights)
         self._follows_instructions = weights.checkpoint.config.get("tts_model_size") != "0b6"
         self.model = SpeechModel(weights, layout, options)
-        self._vocoder = Vocoder(weights, 1, 1) if options.first_audio else None
-        self.engine = Engine(self.model, options, setup.gpus)
+        self._vocoder = Vocoder(weights, structs.replace(options, max_batch=1), 1) if options.first_audio else None
+        self.engine = Engine(self.model, options, share)
         self._scripts: dict[Job, Script] = {}
         self._utterances: dict[Job, Utterance] = {}
         self._first_frames: list[Utterance] = []
@@ -94,7 +97,7 @@ class QwenTalker(Talker):
             job.finish()
 
     def _utter(self, job: Job, script: Script, prefill: Prefill) -> Utterance:
-        params, asked = asdict(job.params), job.params.max_frames
+        params, asked = structs.asdict(job.params), job.params.max_frames
         room = self.engine.fit(len(prefill.rows), asked, "max_frames")
         sampling = self._layout.sampling.overridden(params)
         defaults = self._layout.predictor_sampling
@@ -120,6 +123,7 @@ class QwenTalker(Talker):
 
     def _send_frame(self, utterance: Utterance) -> None:
         piece = Frames(utterance.frames[-1][None])
+        utterance.job.made = len(utterance.frames) * FRAME_SECONDS
         utterance.job.record(piece)
         utterance.job.emit("frames", piece)
         if self._vocoder and len(utterance.frames) == 1 and "first_audio" in utterance.job.wanted:

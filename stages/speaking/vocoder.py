@@ -19,6 +19,7 @@ from ..models.checkpoint import Checkpoint, Weights
 from ..models.config import DecoderConfig
 from ..models.decoder import Decoder, Variant
 from ..models.kernels import Embedding, linear, load_linear
+from ..options import ModelOptions
 from ..payloads import Array
 from .layouts import OMNI, check_family
 
@@ -56,7 +57,7 @@ Layer = Callable[[Tensor, _Pass], Tensor]
 
 
 class Vocoder:
-    def __init__(self, weights: Weights, max_batch: int, longest_chunk: int, *, pad: bool = True) -> None:
+    def __init__(self, weights: Weights, options: ModelOptions, longest_chunk: int) -> None:
         self._is_omni = check_family(weights.checkpoint) == OMNI
         weights, section = _locate(weights)
         config = weights.checkpoint.section(section, _Config)
@@ -73,7 +74,7 @@ class Vocoder:
         self._layers = self._front(weights, config, shape) + back
         codes = torch.zeros(longest_chunk, self.codebooks, dtype=torch.int64)
         padding = [codes, torch.tensor(0), torch.zeros(self._size, dtype=weights.dtype)]
-        self._replay = Replay(self._step, padding, max_batch, weights.device, pad=pad)
+        self._replay = Replay(self._step, padding, weights.device, options)
         if weights.device.type != "meta":
             self.decode([self.new_state()], codes[None, :1].numpy())
 

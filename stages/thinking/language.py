@@ -85,7 +85,7 @@ class LanguageModel(Model[Thought]):
             torch.tensor(0),
             torch.tensor(options.max_batch),
         ]
-        self._replay = Replay(self._sample, padding, options.max_batch, weights.device, pad=options.pad_batches)
+        self._replay = Replay(self._sample, padding, weights.device, options)
 
     @property
     def decoder(self) -> Decoder:
@@ -150,7 +150,7 @@ class LanguageModel(Model[Thought]):
         scores = sampler.penalise(logits, self._seen[slots], settings) if plan.penalised else logits
         ids = sampler.pick(scores, plan, settings, keys)[:, None]
         if plan.penalised:
-            self._seen[slots, ids[:, 0]] = True
+            sampler.mark(self._seen, slots, ids[:, 0])
         if top is None:
             return ids, logits[:, :0]
         ids = torch.cat([ids, logits.topk(top).indices], 1)

@@ -6,6 +6,7 @@ import torch
 
 from ..contract import Gauges, Job, Setup
 from ..engine.engine import Engine
+from ..engine.memory import Share
 from ..errors import RequestError, SetupError
 from ..models.checkpoint import Weights
 from ..models.tokenizer import Tokenizer
@@ -21,6 +22,7 @@ from .reply import HiddenFeed, Reply, resolve_layer
 class NativeThinker(BaseThinker):
     def __init__(self, setup: Setup) -> None:
         weights = Weights.of(setup)
+        share = Share(weights.device, setup.gpus)
         self._checkpoint = weights.checkpoint
         family_of(self._checkpoint)
         self._tokenizer = Tokenizer(weights)
@@ -34,7 +36,7 @@ class NativeThinker(BaseThinker):
             raise SetupError(f"`hidden_layers`: {error}") from None
         self.encoders = Encoders(weights) if self._checkpoint.model_type == OMNI else None
         super().__init__(InputProcessor(self._tokenizer, config.vocab_size, config.hidden_size, bool(self.encoders)))
-        self.engine = Engine(self.model, setup.options, setup.gpus)
+        self.engine = Engine(self.model, setup.options, share)
         self._thoughts: dict[Job, Thought] = {}
 
     def gauges(self) -> Gauges:
