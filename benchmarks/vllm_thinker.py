@@ -2,7 +2,8 @@
 
     python benchmarks/vllm_thinker.py [--gpus 1] [--model NAME]
 
-It needs vLLM: see docs/vllm.md. The goal is 95% of bare vLLM, or 80% with hidden states. Exit status 1 is a miss.
+It needs vLLM: see docs/vllm.md. The goal is 95% of bare vLLM, or 80% with hidden states, and on a CPU 150% for
+the native engine. Exit status 1 is a miss.
 """
 
 import argparse
@@ -65,10 +66,10 @@ def bare(arguments: argparse.Namespace) -> list[float]:
     return measure(arguments, generate)
 
 
-def staged(arguments: argparse.Namespace, ports: list[str]) -> list[float]:
+def staged(arguments: argparse.Namespace, ports: list[str], engine: str = "vllm") -> list[float]:
     thinker = {
         "uses": "thinker",
-        "engine": "vllm",
+        "engine": engine,
         "gpus": arguments.gpus,
         "threads": arguments.threads,
         "max_batch": arguments.requests,
@@ -108,6 +109,7 @@ def main() -> int:
         ("bare vLLM", baseline, 0),
         ("thinker stage", staged(arguments, ["text", "tokens"]), 0.95),
         ("with hidden states", staged(arguments, ["text", "tokens", "hidden"]), 0.80),
+        ("native engine", staged(arguments, ["text", "tokens"], "native"), 0 if arguments.gpus else 1.5),
     ]
     missed = False
     for name, rates, goal in rows:

@@ -4,6 +4,7 @@ import statistics
 import time
 from collections.abc import Iterable
 
+import numpy as np
 import psutil
 import torch
 from huggingface_hub import hf_hub_download
@@ -12,20 +13,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BatchEncoding
 from transformers.generation import BaseStreamer
 
 from omni_orchestrate import Pipeline, Request
+from omni_orchestrate.bench.command import QUESTIONS
+from omni_orchestrate.bench.load import AUDIBLE, Hearing
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 TOKENS = 60
-QUESTIONS = [
-    "Why is the sky blue?",
-    "How do bees make honey?",
-    "Why do leaves change color in autumn?",
-    "What is a black hole?",
-    "How is bread made?",
-    "Why is the ocean salty?",
-    "What causes thunder?",
-    "How do airplanes fly?",
-]
 
 
 class Clock(BaseStreamer):
@@ -60,8 +53,9 @@ class PlainScript:
     def first_audio(self, question: str) -> tuple[float, list[int]]:
         began = time.perf_counter()
         (tokens,) = self.write([question])
-        next(iter(self.voice.synthesize(self.tokenizer.decode(tokens, skip_special_tokens=True))))
-        return time.perf_counter() - began, tokens
+        sound = next(iter(self.voice.synthesize(self.tokenizer.decode(tokens, skip_special_tokens=True))))
+        silence = np.argmax(np.abs(sound.audio_float_array) >= AUDIBLE) / sound.sample_rate
+        return time.perf_counter() - began + silence, tokens
 
     def decode_rate(self, questions: list[str]) -> float:
         self.write(questions, clock := Clock())
@@ -73,15 +67,12 @@ def request(question: str, outputs: list[str] | None = None) -> Request:
 
 
 def listen(pipeline: Pipeline, question: str) -> tuple[float, float, list[int]]:
-    """Seconds to first audio, seconds that a player which starts then would run dry, and the tokens."""
-    began, first, dry, played_until = time.perf_counter(), 0.0, 0.0, 0.0
+    """Seconds to the first audible sample, seconds of gaps, and the tokens."""
+    began, hearing = time.perf_counter(), Hearing(0)
     with pipeline.stream(request(question)) as stream:
         for event in stream:
-            if event.output == "audio":
-                now = time.perf_counter() - began
-                dry += max(0, now - played_until) if first else 0
-                first, played_until = first or now, max(now, played_until) + len(event.data) / event.sample_rate
-    return first, dry, stream.result.token_ids
+            hearing.hear(time.perf_counter() - began, event)
+    return hearing.first_audible, sum(length for _, length in hearing.gaps), stream.result.token_ids
 
 
 def decode_rate(pipeline: Pipeline, questions: list[str]) -> float:
@@ -120,12 +111,12 @@ def main() -> None:
         waited = [plain.first_audio(question) for question in QUESTIONS[:5]]
         assert [tokens for *_, tokens in heard] == [tokens for _, tokens in waited], "the answers differ"
         ours, theirs = (statistics.median(run[0] for run in runs) for runs in (heard, waited))
-        print(f"first audio: {ours:.2f} s, plain script {theirs:.2f} s: {theirs / ours:.1f} x sooner (target: 5)")
+        print(f"first audible: {ours:.2f} s, plain script {theirs:.2f} s: {theirs / ours:.1f} x sooner (target: 12)")
         print(f"playback gaps in {len(heard)} answers: {sum(dry for _, dry, _ in heard):.2f} s (target: none)")
         for batch in (1, 8):
             turns = [(decode_rate(pipeline, QUESTIONS[:batch]), plain.decode_rate(QUESTIONS[:batch])) for _ in range(3)]
             ours, theirs = map(statistics.median, zip(*turns, strict=True))
-            print(f"batch {batch}: {ours:.1f} tokens/s, transformers {theirs:.1f}: {ours / theirs:.2f} x (target: 2)")
+            print(f"batch {batch}: {ours:.1f} tokens/s, transformers {theirs:.1f}: {ours / theirs:.2f} x (target: 3)")
 
 
 if __name__ == "__main__":

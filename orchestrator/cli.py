@@ -1,6 +1,7 @@
 """The command line. It imports a command's code only to run it, so that --help answers at once."""
 
 import argparse
+import contextlib
 import io
 import os
 import signal
@@ -42,6 +43,19 @@ def _interrupt(number: int, _: object) -> None:
 def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"'{text}' is not a whole number above 0")
+    return int(text)
+
+
+def _rate(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0.001 <= float(text) <= 100_000:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"'{text}' is not a number from 0.001 to 100000")
+
+
+def _seed(text: str) -> int:
+    if not text.isdecimal() or int(text) >= 2**62:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a whole number from 0 to 2**62 - 1")
     return int(text)
 
 
@@ -98,6 +112,18 @@ def _parser() -> argparse.ArgumentParser:
     )
     serve.add_argument("--log-prompts", action="store_true", help="log prompts, and errors that may quote them")
     serve.set_defaults(command=_serve)
+
+    bench = commands.add_parser("bench", parents=[graph], help="measure first audio, gaps and each stage's load")
+    pace = bench.add_mutually_exclusive_group()
+    pace.add_argument("--concurrency", type=_positive, default=1, metavar="N", help="streams at once (default: 1)")
+    pace.add_argument("--rate", type=_rate, metavar="R", help="arrivals a second, at random (Poisson)")
+    bench.add_argument("--requests", type=_positive, default=16, metavar="N", help="in all (default: 16)")
+    prompts = bench.add_mutually_exclusive_group()
+    prompts.add_argument("--text", action="append", help="a prompt, in place of the built-in ones; may be repeated")
+    prompts.add_argument("--input", metavar="FILE", help="requests, as for `run`; they repeat as needed")
+    bench.add_argument("--seed", type=_seed, default=0, help="for arrivals, and requests that give none (default: 0)")
+    bench.add_argument("--out", default="out", metavar="DIR", help="for the JSON and the plot (default: out)")
+    bench.set_defaults(command=_bench)
     for command in (run, serve):
         command.add_argument("--trace", metavar="FILE", help="write each request's timeline, for Perfetto to open")
     return parser
@@ -138,6 +164,12 @@ def _run(arguments: argparse.Namespace) -> int:
     from .job import Job
 
     return 1 if Job(arguments).run(_load(arguments)) else 0
+
+
+def _bench(arguments: argparse.Namespace) -> int:
+    from .bench.command import bench
+
+    return 1 if bench(_load(arguments), arguments) else 0
 
 
 def _serve(arguments: argparse.Namespace) -> int:

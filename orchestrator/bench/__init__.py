@@ -1,0 +1,1 @@
+"""`omni-orchestrate bench`: a load of listeners, and what they heard."""
