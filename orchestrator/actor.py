@@ -79,8 +79,8 @@ def _live(spawn: Spawn, endpoints: list[Endpoint], poller: Poller) -> Died:
 def _prepare(spawn: Spawn) -> int:
     """Returns the process's count of threads."""
     seats = [tenant.seat for tenant in spawn.tenants]
-    threads = max(tenant.threads or 0 for tenant in spawn.tenants) or math.ceil(summed(seats).get("CPU", 0))
-    threads = threads or min(local_cpus(), _MOST_THREADS)
+    default = math.ceil(summed(seats).get("CPU", 0)) or min(local_cpus(), _MOST_THREADS)
+    threads = max(tenant.threads or default for tenant in spawn.tenants)
     # All of these are read when torch is imported. Stages share cores, where threads that spin starve each other.
     os.environ["OMP_NUM_THREADS"] = str(threads)
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")

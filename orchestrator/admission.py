@@ -18,6 +18,7 @@ class Admission:
     def __init__(self, graph: Graph) -> None:
         self._graph, self._lock = graph, threading.Lock()
         self._requests = self._streams = 0
+        self._demand = 0.0  # the seconds of audio that those streams play in a second
         # Of several, the last: an earlier one may only start what that one repeats.
         sources = {edge.source for edge in graph.outputs.values() if edge.payload is Audio}
         self._speaker = next((name for name in reversed(graph.nodes) if name in sources), None)
@@ -30,18 +31,23 @@ class Admission:
         with self._lock:
             if self._requests >= limits.requests:
                 raise OverloadedError(f"{limits.requests} requests are running, the graph's `limits.requests`")
-            if order.playback and limits.stream_load and self._streams + 1 > max(1, limits.stream_load * self.capacity):
+            speed = order.playback.speed if order.playback else 0
+            share = limits.stream_load
+            if speed and share and self._streams and self._demand + speed > share * self.capacity:
                 raise OverloadedError(
                     f"one more stream beside {self._streams} could starve them: the stages have been making "
-                    f"{self.capacity:.1f} s of audio a second, and `limits.stream_load` is {limits.stream_load:g}"
+                    f"{self.capacity:.1f} s of audio a second, and `limits.stream_load` is {share:g}"
                 )
             self._requests += 1
-            self._streams += bool(order.playback)
+            self._streams += bool(speed)
+            self._demand += speed
 
     def leave(self, order: Order) -> None:
         with self._lock:
             self._requests -= 1
-            self._streams -= bool(order.playback)
+            if order.playback:
+                self._streams -= 1
+                self._demand -= order.playback.speed
 
     def observe(self, stage: str, before: Stats | None, now: Stats) -> None:
         node = self._graph.nodes[stage]

@@ -187,6 +187,8 @@ class Driver:
             self._on_death(member, f"died (it was killed, or crashed), or did not answer for {seconds:g} s.")
 
     def _on_death(self, member: Member, cause: str, *, give_up: bool = False) -> None:
+        if others := [mate.seat.stage for mate in self.fleet.mates(member) if mate is not member]:
+            cause += f"\nIt shared its worker with {', '.join(others)}."
         if not self.started.done():
             self.fleet.replace(member, cause, give_up=True)
             raise StageError(member.seat.stage, cause)

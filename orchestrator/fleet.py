@@ -146,7 +146,7 @@ class Fleet:
         return list(dict.fromkeys(voice for each in self._seats.values() if each.ready for voice in each.ready.voices))
 
     def status(self) -> list[Replica]:
-        return [_status(member) for member in self._seats.values()]
+        return [_status(member, self._graph.nodes[member.seat.stage].worker) for member in self._seats.values()]
 
     def shut_down(self) -> None:
         for name in self.members:
@@ -197,12 +197,13 @@ class Fleet:
             self._endpoint.send(name, m.Peers({**addresses, DRIVER: self._endpoint.address}))
 
 
-def _status(member: Member) -> Replica:
+def _status(member: Member, worker: str) -> Replica:
     stats, hello = member.stats, member.hello
     gauges = Gauges(**stats.gauges) if stats else Gauges(batch_size=0)
     return Replica(
         stage=member.seat.stage,
         index=member.seat.index,
+        worker=worker,
         state="dead" if member.death else "ready" if member.ready else "starting",
         pid=hello.pid if hello else None,
         node=hello.address.node if hello else None,

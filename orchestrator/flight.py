@@ -58,7 +58,8 @@ class Flight:
         self._playback = order.playback
         sounds = [edge.target_port for edge in order.edges if edge.target == REQUEST and edge.payload is Audio]
         self._played = "audio" if "audio" in sounds else next(iter(sounds), None)
-        self._strikes, self._struck_in, self._struck_at = 0, list[str](), 0
+        self._strikes, self._struck_in = 0, list[str]()
+        self._struck_at: dict[str, int] = {}  # how far it had got, in each stage that was working on it
         self.lost_links = 0
         self._started, self._began = time.time(), time.perf_counter()
         self._timings: dict[str, float] = {}
@@ -84,19 +85,19 @@ class Flight:
     @property
     def strikes(self) -> int:
         """The deaths that it has been in since it last got further."""
-        return self._strikes if self._strikes and self._progress(self._struck_in) == self._struck_at else 0
+        return self._strikes if any(self._progress(stage) == at for stage, at in self._struck_at.items()) else 0
 
     def strike(self, stages: list[str]) -> int:
         """The process of these stages has died."""
         self._strikes = (self.strikes if stages == self._struck_in else 0) + 1
-        self._struck_in, self._struck_at = stages, self._progress(stages)
+        working = self._attempt.running.intersection(stages)
+        self._struck_in, self._struck_at = stages, {stage: self._progress(stage) for stage in working}
         return self._strikes
 
-    def _progress(self, stages: list[str]) -> int:
-        after = {name for stage in stages for name in self._graph.downstream(stage)}
+    def _progress(self, stage: str) -> int:
+        after = self._graph.downstream(stage)
         outputs = [name for name, edge in self._graph.outputs.items() if edge.source in after]
-        recorded = sum(len(self._journals.get(stage, ())) for stage in stages)
-        return recorded + sum(self._delivered[name] for name in outputs)
+        return len(self._journals[stage]) + sum(self._delivered[name] for name in outputs)
 
     def start(self, key: int, members: dict[str, Member]) -> None:
         """Begin the next attempt, from the journal."""

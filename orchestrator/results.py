@@ -76,10 +76,11 @@ class Result:
 
 @dataclass(frozen=True)
 class Replica:
-    """One process of one stage."""
+    """One copy of one stage."""
 
     stage: str
     index: int
+    worker: str  # replicas with the same worker and index share a process
     state: str  # "starting", "ready", or "dead" once it has been given up
     pid: int | None
     node: str | None  # Ray's node id

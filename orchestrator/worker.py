@@ -1,6 +1,7 @@
 """The loop that hosts stages. It owns the sockets and the credits, and blocks when there is nothing to do."""
 
 import logging
+import math
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -24,6 +25,7 @@ log = logging.getLogger(__name__)
 
 DRIVER = "driver"
 _STATS_SECONDS = 0.5
+_SLACK_SECONDS = 0.05  # how often an idle stage is asked again while a listener's slack runs down
 _MESSAGES_PER_STEP = 256  # so that a flood of messages cannot starve the stage
 
 
@@ -46,7 +48,7 @@ def serve(workers: Sequence["Worker"], poller: Poller) -> None:
     """Give each a turn, again and again, until the driver says to stop."""
     busy = False
     while not any(worker.stopping for worker in workers):
-        poller.poll(0 if busy else _STATS_SECONDS if any(worker.has_news for worker in workers) else None)
+        poller.poll(0 if busy else min(worker.patience for worker in workers))
         busy = False
         for worker in workers:
             busy |= worker.turn()
@@ -64,10 +66,11 @@ class Worker:
         self.stopping = False
         self._steps, self._step_seconds, self._reported_at = 0, 0.0, 0.0
         self._busy_seconds = self._audio_seconds = 0.0
-        self.has_news = False
+        self._has_news = False
         self._tasks: dict[int, _Task] = {}
         self._by_job: dict[Job, _Task] = {}
         self._with_input: dict[_Task, None] = {}  # an ordered set
+        self._listened: set[Job] = set()  # the jobs whose listeners have begun to play
         self._early: defaultdict[int, list[m.Data | m.End | m.Credit]] = defaultdict(list)
         self._last_key = -1
         self._outbox: list[tuple[Job, Action]] = []
@@ -76,27 +79,37 @@ class Worker:
         """The attempts of which it holds anything."""
         return len(self._tasks) + len(self._early)
 
+    @property
+    def patience(self) -> float:
+        """Seconds for which it needs no turn, if no message comes."""
+        now = time.time()
+        if any(job.playback and job.playback.dry_at > now for job in self._listened):
+            return _SLACK_SECONDS
+        return _STATS_SECONDS if self._has_news else math.inf
+
     def turn(self) -> bool:
         """Hand over input, take one step, and send what came of it. False if there was nothing to do."""
         began = time.perf_counter()
         if busy := self._deliver() | self._flush() | self._step() | self._flush():
             self._busy_seconds += time.perf_counter() - began
-        if self.has_news and time.monotonic() - self._reported_at >= _STATS_SECONDS:
+        if self._has_news and time.monotonic() - self._reported_at >= _STATS_SECONDS:
             self._report()
         return busy
 
     def read_inbox(self) -> None:
+        began = time.perf_counter()
         for _ in range(_MESSAGES_PER_STEP):
             if (message := self._endpoint.receive(wait=False)) is None:
-                return
+                break
             self.handle(message)
+        self._busy_seconds += time.perf_counter() - began
 
     def _report(self) -> None:
         blocks = len(self._endpoint.arena.blocks_in_use()) if self._endpoint.arena else 0
         gauges = asdict(self._stage.gauges())
         seconds = self._step_seconds, self._busy_seconds, self._audio_seconds
         self._endpoint.send(DRIVER, m.Stats(self._replica, self._steps, *seconds, blocks, gauges))
-        self._reported_at, self.has_news = time.monotonic(), blocks > 0  # readers give blocks back silently
+        self._reported_at, self._has_news = time.monotonic(), blocks > 0  # readers give blocks back silently
 
     def handle(self, message: m.Message) -> None:
         match message:
@@ -110,6 +123,7 @@ class Worker:
             case m.Played():
                 if task := self._tasks.get(message.key):
                     task.job.playback = typed(message.playback, Playback)
+                    self._listened.add(task.job)
             case m.Abort():
                 done = m.Done(message.key, self._replica, "abort")
                 if task := self._tasks.get(message.key):
@@ -162,6 +176,8 @@ class Worker:
         senders = {link.edge: Sender(start.key, link) for link in start.targets}
         task = _Task(start.key, job, receivers, senders, recorded=len(job.journal))
         self._tasks[task.key] = self._by_job[job] = task
+        if job.playback and job.playback.delivered:
+            self._listened.add(job)
         try:
             self._stage.add(job)
         except Exception as error:
@@ -215,7 +231,7 @@ class Worker:
                 job.fail(error)
             return True
         if worked:
-            self._steps, self.has_news = self._steps + 1, True
+            self._steps, self._has_news = self._steps + 1, True
             self._step_seconds += time.perf_counter() - began
         return worked
 
@@ -275,7 +291,8 @@ class Worker:
     def _close(self, task: _Task, last: m.Done | m.Failure) -> None:
         del self._tasks[task.key], self._by_job[task.job]
         self._with_input.pop(task, None)
-        task.job.done = self.has_news = True
+        self._listened.discard(task.job)
+        task.job.done = self._has_news = True
         try:
             self._stage.remove(task.job)
         except Exception:

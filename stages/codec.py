@@ -37,10 +37,6 @@ class _Stream:
     ended: bool = False
 
     @property
-    def is_fixed(self) -> bool:
-        return bool(self.job.params.chunk_frames != "auto")
-
-    @property
     def most(self) -> int:
         """Frames in the next chunk. The last size of a list repeats."""
         given = self.job.params.chunk_frames
@@ -54,16 +50,12 @@ class _Stream:
         have, most = len(self.frames), self.most
         if self.ended or have >= most:
             return min(have, most)
+        if self.job.params.chunk_frames != "auto" or not have:
+            return 0
         # It waits for a larger chunk only while the listener has more than twice that chunk to play.
-        if self.is_fixed or not have or self.job.slack > 2 * FRAME_SECONDS * min(n for n in _SIZES if n > have):
+        if self.job.slack > 2 * FRAME_SECONDS * min(n for n in _SIZES if n > have):
             return 0
         return max(size for size in _SIZES if size <= have)
-
-    def can_join(self, count: int) -> bool:
-        """Whether it would decode `count` frames now, to share a batch."""
-        if self.is_fixed or not self.job.playback:
-            return self.due == count
-        return count <= min(len(self.frames), self.most)
 
 
 class Codec(Stage):
@@ -112,12 +104,12 @@ class Codec(Stage):
         self._with_frames.pop(job, None)
 
     def step(self) -> bool:
-        ready = [stream for job, stream in self._with_frames.items() if not (job.paused or job.done)]
-        ready.sort(key=lambda stream: (stream.job.urgency, stream.chunks > 0))
-        # A batch has one chunk length, which the most urgent stream sets.
-        if not (count := next((due for stream in ready if (due := stream.due)), 0)):
+        waiting = (stream for job, stream in self._with_frames.items() if not (job.paused or job.done))
+        if not (ready := [(stream, due) for stream in waiting if (due := stream.due)]):
             return False
-        streams = [stream for stream in ready if stream.can_join(count)][: self._max_batch]
+        ready.sort(key=lambda pair: (pair[0].job.urgency, pair[0].chunks > 0))
+        count = ready[0][1]  # a batch has one chunk length, which the most urgent stream sets
+        streams = [stream for stream, due in ready if due == count][: self._max_batch]
         self._batch_size = len(streams)
         states = [stream.state or self._vocoder.new_state() for stream in streams]
         sounds = self._vocoder.decode(states, np.array([stream.frames[:count] for stream in streams], np.int64))

@@ -36,8 +36,9 @@ def test_a_listener_counts_leading_silence_and_each_time_that_it_runs_dry():
 def test_the_summary_leaves_out_what_was_refused_or_failed():
     good = [Hearing(0, first_audio=n, audio_seconds=2, gaps=[(0, 0.5)] * (2 * (n == 7))) for n in range(101)]
     lost = [Hearing(0, refused=True), Hearing(0, first_audio=999, audio_seconds=9, error="no")]
-    summary = Summary.of(Run(good + lost, 10, {"talker": 0.4, "codec": 0.9}))
-    assert (summary.finished, summary.refused, summary.failed, summary.bottleneck) == (101, 1, 1, "codec")
+    busy, workers = {"thinker": 0.6, "talker": 0.4, "codec": 0.4}, {"a": ["thinker"], "b": ["talker", "codec"]}
+    summary = Summary.of(Run(good + lost, 10, busy, workers))
+    assert (summary.finished, summary.refused, summary.failed, summary.bottleneck) == (101, 1, 1, "talker + codec")
     assert (summary.first_audio.median, summary.first_audio.p95, summary.first_audible) == (50, 95, None)
     assert (summary.gaps, summary.streams_with_gaps, summary.gap_seconds) == (2, 1, 1)
     assert summary.audio_seconds_per_second == 20.2

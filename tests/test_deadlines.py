@@ -181,6 +181,19 @@ def test_a_stage_upstream_of_the_sound_knows_the_slack(cluster, tmp_path):
             pipeline.stream("1", playback_speed=0)
 
 
+def test_frames_that_wait_for_a_chunk_are_heard_when_the_talker_stalls(cluster, tts):
+    with Pipeline.from_yaml("qwen3_tts", {"model": tts, "device": "cpu"}) as pipeline:
+        text, frames, samples = queue.SimpleQueue(), 0, 0
+        text.put("x" * 60 + " ")  # a frame for each token, and then it waits for more
+        with pipeline.stream(iter(text.get, None)) as stream:
+            while frames < 60 or samples < 60 * 1920:
+                event = next(stream)
+                frames += len(event.data) * (event.output == "codes")
+                samples += len(event.data) * (event.output == "audio")
+            assert (frames, samples) == (60, 60 * 1920)
+        text.put(None)
+
+
 def test_admission_follows_the_busiest_stage(tmp_path):
     stages = {"count": {"uses": "count", "replicas": 2}, "hum": {"uses": "hum", "inputs": ["count"]}}
     graph = Graph.load(toy_graph(tmp_path, stages, {"audio": "hum"}, limits={"stream_load": 0.8}))
@@ -192,6 +205,8 @@ def test_admission_follows_the_busiest_stage(tmp_path):
     with pytest.raises(OverloadedError, match=r"beside 4 .* 5\.0 s of audio"):
         admission.enter(stream)
     admission.leave(stream)
+    with pytest.raises(OverloadedError):
+        admission.enter(make_order(graph, "", playback_speed=2))
     admission.enter(stream)
 
 

@@ -51,6 +51,7 @@ def test_a_neighbour_gets_what_a_socket_would_give():
     message = Data(1, 2, 3, {"pair": (np.float32(1), b"x"), "set": {4}}, {"dice": 7})
     assert Handover()(message)[0] == Decoder().decode(Encoder().encode(message)[0])
     assert Handover()(Data(0, 0, 0, np.zeros(1000)))[1] > 8000
+    assert not Handover()(Data(0, 0, 0, np.zeros(3)))[0].payload.flags.writeable
     with pytest.raises(Unsendable, match="type object"):
         Handover()(Data(0, 0, 0, object()))
 
@@ -71,7 +72,7 @@ def test_streams_outlive_their_workers_death_and_its_stages_come_back_together(p
 
 
 def test_a_request_that_keeps_killing_a_worker_fails_alone(pipeline):
-    bad, good = pipeline.generate_many([rolls(1, fault="die"), rolls(20)])
+    bad, good = pipeline.generate_many([rolls(10**6, fault="die"), rolls(20)])
     assert "deaths in a row" in bad.error
     assert good.outputs["upper"] == good.outputs["dice"].upper() != ""
 

@@ -138,6 +138,9 @@ class Handover:
     def _lend(self, value: Any) -> Any:
         if not is_tensor(value):
             return _plain(value)
+        if isinstance(value, np.ndarray):  # other readers may have it too
+            value = value.view()
+            value.flags.writeable = False
         self._tensors.append(value)
         return msgpack.Ext(_TENSOR, b"%d" % (len(self._tensors) - 1))
 

@@ -57,11 +57,15 @@ def bench(graph: Graph, arguments: argparse.Namespace) -> int:
     except OSError as error:
         raise UsageError(f"--out {folder} cannot be written: {error.strerror}") from None
     cycle = enumerate(itertools.islice(itertools.cycle(prompts), arguments.requests))
-    requests = [{"seed": arguments.seed + index, **prompt} for index, prompt in cycle]
+    # A prompt that comes round again must not find itself in the prefix cache.
+    requests = [
+        {"seed": arguments.seed + n, "cache_salt": f"round {n // len(prompts)}", **prompt} for n, prompt in cycle
+    ]
     shape = f"{arguments.rate:g} a second" if arguments.rate else f"{arguments.concurrency} at a time"
     with Pipeline(graph) as pipeline:
         print(f"Warming up, then {len(requests)} requests, {shape}", file=sys.stderr, flush=True)
-        pipeline.generate_many([{**requests[0], "cache_salt": "warm-up"}])
+        warm_up = [{**request, "cache_salt": "warm-up"} for request in requests[: arguments.concurrency]]
+        load.run(pipeline, warm_up, arguments.concurrency)
         arrivals = arguments.rate and load.poisson(arguments.rate, len(requests), arguments.seed)
         run = load.run(pipeline, requests, arrivals or arguments.concurrency)
     summary = Summary.of(run)

@@ -16,6 +16,7 @@ from ..results import Event
 from ..stages import RequestError
 
 AUDIBLE = 0.01  # of full scale: -40 dB
+_RETRY_SECONDS = 1  # a refused client's pause, without which it would use up all the requests at once
 _STATS_SECONDS = 0.7  # by when a replica has reported its last step
 
 
@@ -55,6 +56,7 @@ class Run:
     hearings: list[Hearing]
     seconds: float
     busy: dict[str, float]  # by stage: the share of those seconds for which its average replica worked
+    workers: dict[str, list[str]]  # the stages in each
 
 
 def poisson(rate: float, count: int, seed: int) -> list[float]:
@@ -74,7 +76,10 @@ def run(pipeline: Pipeline, requests: Sequence[RequestLike], load: int | Sequenc
     for old, new in zip(before, pipeline.status(), strict=True):
         worked = new.busy_seconds - (old.busy_seconds if old.pid == new.pid else 0)
         shares.setdefault(new.stage, []).append(worked / seconds)
-    return Run(hearings, seconds, {stage: float(np.mean(each)) for stage, each in shares.items()})
+    workers = {
+        each.worker: [one.stage for one in before if (one.worker, one.index) == (each.worker, 0)] for each in before
+    }
+    return Run(hearings, seconds, {stage: float(np.mean(each)) for stage, each in shares.items()}, workers)
 
 
 async def _send(pipeline: Pipeline, requests: Sequence[RequestLike], load: int | Sequence[float]) -> list[Hearing]:
@@ -98,7 +103,9 @@ async def _send(pipeline: Pipeline, requests: Sequence[RequestLike], load: int |
 
     async def when_free(request: RequestLike, room: asyncio.Semaphore) -> Hearing:
         async with room:
-            return await listen(request, clock())
+            hearing = await listen(request, clock())
+            await asyncio.sleep(_RETRY_SECONDS * hearing.refused)
+            return hearing
 
     async def when_due(request: RequestLike, arrival: float) -> Hearing:
         await asyncio.sleep(arrival - clock())

@@ -20,7 +20,7 @@ def draw(run: Run, summary: Summary, title: str, file: BinaryIO) -> None:
         figure.suptitle(title)
         _timeline(axes["A"], run)
         _waits(axes["B"], run)
-        colours = [_RED if stage == summary.bottleneck else _BLUE for stage in run.busy]
+        colours = [_RED if stage in summary.bottleneck.split(" + ") else _BLUE for stage in run.busy]
         axes["C"].barh(list(run.busy), list(run.busy.values()), color=colours)
         axes["C"].set(title=f"Busy share (bottleneck: {summary.bottleneck})", xlim=(0, 1), yinverted=True)
         axes["C"].xaxis.set_major_formatter(PercentFormatter(1))

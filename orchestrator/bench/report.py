@@ -37,7 +37,7 @@ class Summary:
     requests_per_second: float
     audio_seconds_per_second: float
     busy: dict[str, float]
-    bottleneck: str
+    bottleneck: str  # the busiest worker's stages, joined by " + "
 
     @classmethod
     def of(cls, run: Run) -> "Summary":
@@ -57,7 +57,9 @@ class Summary:
             requests_per_second=len(good) / run.seconds,
             audio_seconds_per_second=sum(each.audio_seconds for each in good) / run.seconds,
             busy=run.busy,
-            bottleneck=max(run.busy, key=run.busy.__getitem__),
+            bottleneck=" + ".join(
+                max(run.workers.values(), key=lambda stages: sum(run.busy[stage] for stage in stages))
+            ),
         )
 
     def table(self) -> str:

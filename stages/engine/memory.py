@@ -74,6 +74,8 @@ def blocks_within(budget: int, decoder: Decoder, slots: int, context: int) -> in
     size, layers = position_bytes(decoder), decoder.config.num_hidden_layers
     # Attention gathers one layer of every row's history, padded to the bucket of the longest.
     gathered = slots * size * 3 // 2
+    if decoder.device.type == "cuda":  # graphs keep their own, and the smaller ones that they outgrew
+        gathered *= 4
     positions = budget // (size * layers + gathered)
     if positions > context:
         positions = (budget - context * gathered) // (size * layers)

@@ -18,6 +18,10 @@ def _is_pressed(sequence: Sequence) -> bool:
     return sequence.job.slack < PRESSED
 
 
+def _is_ahead(sequence: Sequence) -> bool:
+    return bool(sequence.job.playback) and sequence.job.slack > AHEAD
+
+
 class Scheduler(Generic[S]):
     def __init__(self, slots: int, blocks: int, prefill_chunk: int, prefix_cache: bool) -> None:
         self.blocks = Blocks(blocks)
@@ -51,9 +55,9 @@ class Scheduler(Generic[S]):
 
         rows, budget, pressed = [], self._prefill_chunk, False
         for sequence in sorted((each for each in self.running if each.runnable), key=_order):
-            job, span = sequence.job, 1
+            span = 1
             # A smaller step is a faster one. A job that nobody plays stays in, since it has no slack to wait out.
-            if pressed and job.playback and job.slack > AHEAD:
+            if pressed and _is_ahead(sequence):
                 continue
             pressed = pressed or _is_pressed(sequence)
             if sequence.computed < sequence.prompt_length:
@@ -72,6 +76,8 @@ class Scheduler(Generic[S]):
         before = [each for each in self.running if each.computed < each.prompt_length and each.runnable]
         if _is_pressed(sequence):
             before = [each for each in before if _order(each) < _order(sequence)]
+        elif any(each.runnable and _is_pressed(each) for each in self.running):
+            before = [each for each in before if not _is_ahead(each)]
         return sum(each.prompt_length - each.computed for each in before)
 
     def advance(self, row: Row[S]) -> None:

@@ -82,7 +82,7 @@ class PiperCodec(Stage):
             return False
         progress = self._progress[job]
         if progress.clauses:
-            job.emit("audio", Audio(self._next_chunk(progress, job.slack), self._rate))
+            job.emit("audio", Audio(self._next_chunk(progress, self._chunk(job)), self._rate))
             progress.emitted = True
         if progress.ended and not progress.clauses:
             if not progress.emitted:
@@ -93,12 +93,16 @@ class PiperCodec(Stage):
             self._turns.offer(job)
         return True
 
-    def _next_chunk(self, progress: Progress, slack: float) -> Array:
+    def _chunk(self, job: Job) -> int:
+        """As long as what the listener still has, so it is late only if decoding is slower than playing."""
+        repeats = job.playback.delivered - job.made if job.playback else 0  # after a crash, which nobody hears
+        frames = (job.slack + max(repeats, 0)) * self._rate / self._decoder.hop
+        return int(min(max(frames, self._options.first_chunk), self._options.max_chunk))
+
+    def _next_chunk(self, progress: Progress, chunk: int) -> Array:
         clause = progress.clauses[0]
         frames = clause.values.shape[1]
-        # As long as what the listener still has, so it is late only if decoding is slower than playing.
-        chunk = min(max(slack * self._rate / self._decoder.hop, self._options.first_chunk), self._options.max_chunk)
-        stop = min(progress.decoded + int(chunk), frames)
+        stop = min(progress.decoded + chunk, frames)
         samples = self._decoder.decode(clause.values, progress.decoded, stop)
         progress.decoded = stop
         if stop == frames:

@@ -23,6 +23,8 @@ from .vocoder import Vocoder
 
 # Speech takes 3 or 4 frames a token, so this budget stops only a talker that has lost its way.
 BASE_FRAMES, FRAMES_PER_TOKEN = 50, 12
+# Of frames that have not been delivered, no more count as slack: a codec may be holding them for a chunk of fixed size.
+_TRUSTED_SECONDS = 1
 
 
 class QwenTalker(Talker):
@@ -123,7 +125,8 @@ class QwenTalker(Talker):
 
     def _send_frame(self, utterance: Utterance) -> None:
         piece = Frames(utterance.frames[-1][None])
-        utterance.job.made = len(utterance.frames) * FRAME_SECONDS
+        if playback := utterance.job.playback:
+            utterance.job.made = min(len(utterance.frames) * FRAME_SECONDS, playback.delivered + _TRUSTED_SECONDS)
         utterance.job.record(piece)
         utterance.job.emit("frames", piece)
         if self._vocoder and len(utterance.frames) == 1 and "first_audio" in utterance.job.wanted:
