@@ -1,14 +1,17 @@
 """Decides each replica's device, which replicas share a GPU, and whether they all fit. It needs no Ray."""
 
+import contextlib
 import os
 import subprocess
 from collections import Counter
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from msgspec import Struct
 
 from .graph import Graph, Node
 
+CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 _SLACK = 1e-9  # 0.7 + 0.3 must fit on one card
 _KEYS = {"GPU": "gpus", "CPU": "cpus"}
 
@@ -68,7 +71,11 @@ class Placement:
 
 
 def local_cpus() -> int:
-    return len(os.sched_getaffinity(0)) if "sched_getaffinity" in vars(os) else os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0)) if "sched_getaffinity" in vars(os) else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError):  # a container's quota, or "max"
+        quota, period = map(int, CPU_QUOTA.read_text().split())
+        cores = min(cores, -(-quota // period))
+    return cores
 
 
 def local_gpus() -> int:

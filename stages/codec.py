@@ -7,6 +7,7 @@ import numpy as np
 from msgspec import Meta
 
 from .contract import Gauges, Job, Settings, Setup, Stage
+from .cores import Cores, spin_briefly
 from .errors import RequestError
 from .options import ModelOptions
 from .payloads import Array, Audio, Frames
@@ -68,12 +69,13 @@ class Codec(Stage):
     resumable = True
 
     def __init__(self, setup: Setup) -> None:
+        spin_briefly(setup.device)
         from .models.checkpoint import Weights
         from .speaking.vocoder import Vocoder
 
         self._max_batch = setup.options.max_batch
         self._vocoder = Vocoder(Weights.of(setup), setup.options, LONGEST_CHUNK)
-        self._batch_size = 0
+        self._cores, self._batch_size = Cores(setup.device, setup.threads), 0
         self._streams: dict[Job, _Stream] = {}
         self._with_frames: dict[Job, _Stream] = {}  # in the order of their turns
 
@@ -112,7 +114,8 @@ class Codec(Stage):
         streams = [stream for stream, due in ready if due == count][: self._max_batch]
         self._batch_size = len(streams)
         states = [stream.state or self._vocoder.new_state() for stream in streams]
-        sounds = self._vocoder.decode(states, np.array([stream.frames[:count] for stream in streams], np.int64))
+        with self._cores.step():
+            sounds = self._vocoder.decode(states, np.array([stream.frames[:count] for stream in streams], np.int64))
         for stream, state, samples in zip(streams, states, sounds, strict=True):
             del stream.frames[:count], self._with_frames[stream.job]
             stream.state, stream.chunks = state, stream.chunks + 1

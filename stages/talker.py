@@ -5,6 +5,7 @@ from typing import Literal
 
 from .codec import Codec
 from .contract import Setup, Shortcut, Stage
+from .cores import spin_briefly
 from .options import Count, EngineOptions, SamplingParams, Temperature, TopK, TopP
 from .payloads import Audio, Frames, Hidden, Probe, Tokens
 
@@ -35,6 +36,7 @@ class Talker(Stage):
 
     @classmethod
     def load(cls, setup: Setup) -> Stage:
+        spin_briefly(setup.device)
         from .speaking.stage import QwenTalker
 
         return QwenTalker(setup)

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 from .contract import Setup, Stage
+from .cores import spin_briefly
 from .errors import SetupError
 from .options import Count, EngineOptions, SamplingParams
 from .payloads import Hidden, HiddenAsk, Probe, Tokens, Transcripts
@@ -53,6 +54,7 @@ class Thinker(Stage):
                 from .vllm.thinker import VllmThinker
 
                 return VllmThinker(setup)
+        spin_briefly(setup.device)
         from .thinking.native import NativeThinker
 
         return NativeThinker(setup)

@@ -9,6 +9,7 @@ from msgspec import structs
 
 from ..codec import FRAME_SECONDS
 from ..contract import Gauges, Job, Setup
+from ..cores import Cores
 from ..engine.engine import Engine
 from ..engine.memory import Share
 from ..errors import SetupError
@@ -40,6 +41,7 @@ class QwenTalker(Talker):
         self.model = SpeechModel(weights, layout, options)
         self._vocoder = Vocoder(weights, structs.replace(options, max_batch=1), 1) if options.first_audio else None
         self.engine = Engine(self.model, options, share)
+        self._cores = Cores(setup.device, setup.threads)
         self._scripts: dict[Job, Script] = {}
         self._utterances: dict[Job, Utterance] = {}
         self._first_frames: list[Utterance] = []
@@ -76,7 +78,8 @@ class QwenTalker(Talker):
 
     def step(self) -> bool:
         self._first_frames = []
-        rows = self.engine.step()
+        with self._cores.step():
+            rows = self.engine.step()
         for utterance in self._first_frames:
             assert self._vocoder
             (samples,) = self._vocoder.decode([self._vocoder.new_state()], utterance.frames[0][None, None])

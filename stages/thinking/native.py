@@ -5,6 +5,7 @@ import hashlib
 import torch
 
 from ..contract import Gauges, Job, Setup
+from ..cores import Cores
 from ..engine.engine import Engine
 from ..engine.memory import Share
 from ..errors import RequestError, SetupError
@@ -37,6 +38,7 @@ class NativeThinker(BaseThinker):
         self.encoders = Encoders(weights) if self._checkpoint.model_type == OMNI else None
         super().__init__(InputProcessor(self._tokenizer, config.vocab_size, config.hidden_size, bool(self.encoders)))
         self.engine = Engine(self.model, setup.options, share)
+        self._cores = Cores(setup.device, setup.threads)
         self._thoughts: dict[Job, Thought] = {}
 
     def gauges(self) -> Gauges:
@@ -48,7 +50,8 @@ class NativeThinker(BaseThinker):
             self.engine.scheduler.remove(thought)
 
     def step(self) -> bool:
-        rows = self.engine.step()
+        with self._cores.step():
+            rows = self.engine.step()
         for row in rows:
             self._finish_if_over(row.sequence)
         return bool(rows)
