@@ -1,7 +1,8 @@
 """Piper's stages, serving the oldest request that has work: the baseline of deadlines.py. All else is the same."""
 
 from omni_orchestrate.stages import Job, Setup
-from omni_orchestrate.stages.piper import PiperCodec, PiperTalker
+from omni_orchestrate.stages.piper.codec import PiperCodec
+from omni_orchestrate.stages.piper.talker import PiperTalker
 
 
 class Queue:

@@ -43,7 +43,7 @@ class Driver:
         self._timer_order = itertools.count()
         self._calls: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._wakeups, self._waker = os.pipe()
-        os.set_blocking(self._waker, False)
+        self._woken = False  # a byte is in that pipe
         self._lock = threading.RLock()  # reentrant, because collecting a stream calls `call` from anywhere
         self._closed = False
         self._stopped: PipelineError | None = None
@@ -55,7 +55,8 @@ class Driver:
         with self._lock:
             if not self._closed:
                 self._calls.put(function)
-                with contextlib.suppress(BlockingIOError):  # a full pipe wakes it as well
+                if not self._woken:
+                    self._woken = True
                     os.write(self._waker, b"!")
             return not self._closed
 
@@ -117,7 +118,8 @@ class Driver:
         self._stopped = self._stopped or why
 
     def _on_wakeup(self) -> None:
-        os.read(self._wakeups, 65536)
+        os.read(self._wakeups, 64)
+        self._woken = False
         self._run_calls()
 
     def _run_calls(self) -> None:

@@ -15,6 +15,10 @@ from .graph import Edge
 from .results import Event, Result
 from .stages import Audio, Embedding, Frames, Scores
 from .stages.payloads import join, size
+from .transport.channel import WINDOW
+
+# Each call wakes the driver's thread. With the half window that a receiver holds back, this still leaves credit.
+_TAKEN_PER_CALL = WINDOW // 4
 
 
 class Collector:
@@ -60,9 +64,10 @@ class Collector:
 class Mailbox:
     """Holds pieces until the caller takes them. Credits keep it short."""
 
-    def __init__(self, call: Callable[[Callable[[], None]], object]) -> None:
+    def __init__(self, call: Callable[[Callable[[], object]], object]) -> None:
         self._call = call
         self._events: deque[tuple[Event, Callable[[], None]]] = deque()
+        self._taken: list[Callable[[], None]] = []
         self._lock = threading.RLock()
         self._waiters: list[Future[None]] = []
         self.result: Result | None = None
@@ -95,7 +100,10 @@ class Mailbox:
                 return None
             if self._events:
                 event, took = self._events.popleft()
-                self._call(took)
+                self._taken.append(took)
+                if len(self._taken) == _TAKEN_PER_CALL:
+                    taken, self._taken = self._taken, []
+                    self._call(lambda: [each() for each in taken])
                 return event
             if self.result is None:
                 self._waiters.append(Future())

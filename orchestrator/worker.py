@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 DRIVER = "driver"
 _STATS_SECONDS = 0.5
 _SLACK_SECONDS = 0.05  # how often an idle stage is asked again while a listener's slack runs down
+_BURST_SECONDS = 0.0005  # of turns between two looks at the sockets, since a look costs more than a short turn
 _MESSAGES_PER_STEP = 256  # so that a flood of messages cannot starve the stage
 
 
@@ -49,9 +50,11 @@ def serve(workers: Sequence["Worker"], poller: Poller) -> None:
     busy = False
     while not any(worker.stopping for worker in workers):
         poller.poll(0 if busy else min(worker.patience for worker in workers))
-        busy = False
-        for worker in workers:
-            busy |= worker.turn()
+        busy, until = True, time.perf_counter() + _BURST_SECONDS
+        while busy and time.perf_counter() < until:
+            busy = False
+            for worker in workers:
+                busy |= worker.turn()
 
 
 class Worker:
@@ -82,8 +85,7 @@ class Worker:
     @property
     def patience(self) -> float:
         """Seconds for which it needs no turn, if no message comes."""
-        now = time.time()
-        if any(job.playback and job.playback.dry_at > now for job in self._listened):
+        if self._listened and any(job.playback and job.playback.dry_at > time.time() for job in self._listened):
             return _SLACK_SECONDS
         return _STATS_SECONDS if self._has_news else math.inf
 
@@ -188,14 +190,16 @@ class Worker:
     def _deliver(self) -> bool:
         delivered = False
         for task in list(self._with_input):
+            left = 0
             try:
                 for receiver in task.receivers.values():
                     while receiver.queue and self._takes_input(task):
                         self._deliver_one(task, receiver)
                         delivered = True
+                    left += len(receiver.queue)
             except Exception as error:
                 task.job.fail(error)
-            if not any(receiver.queue for receiver in task.receivers.values()):
+            if not left:
                 del self._with_input[task]
         return delivered
 
@@ -237,6 +241,8 @@ class Worker:
 
     def _flush(self) -> bool:
         """Act on what the jobs have asked for."""
+        if not self._outbox:
+            return False
         actions = self._outbox[:]
         self._outbox.clear()
         for job, action in actions:
@@ -245,12 +251,12 @@ class Worker:
                     self._act(task, action)
                 except Exception as error:  # what a stage emits can be anything
                     self._close(task, self._failure(task.key, Failed.of(error)))
-        return bool(actions)
+        return True
 
     def _act(self, task: _Task, action: Action) -> None:
         match action:
-            case Emitted(port, data):
-                self._emit(task, port, data)
+            case Emitted():
+                self._emit(task, *action)
             case Recorded(entry):
                 self._endpoint.send(DRIVER, m.Record(task.key, self._replica, entry, task.behind))
                 task.recorded += 1

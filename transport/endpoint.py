@@ -17,7 +17,7 @@ from .wire import MESSAGE_LIMIT, Decoder, Encoder, Handover, Malformed
 
 log = logging.getLogger(__name__)
 
-_NOBLOCK, _EVENTS, _POLLIN = int(zmq.NOBLOCK), int(zmq.EVENTS), int(zmq.POLLIN)  # enum arithmetic is slow
+_NOBLOCK, _POLLIN = int(zmq.NOBLOCK), int(zmq.POLLIN)  # enum arithmetic is slow
 
 
 def new_secret() -> str:
@@ -180,15 +180,17 @@ class Endpoint:
 
     def receive(self, *, wait: bool) -> Message | None:
         """The next message. Without `wait`, None if none has arrived."""
-        while wait or self.inbox.getsockopt(_EVENTS) & _POLLIN:  # type: ignore[operator]
-            frames = [self.inbox.recv(copy=False)]
+        while True:
+            try:
+                frames = [self.inbox.recv(0 if wait else _NOBLOCK, copy=False)]
+            except zmq.Again:
+                return None
             while frames[-1].more:
                 frames.append(self.inbox.recv(copy=False))
             try:
                 return self._decoder.decode(frames)
             except Malformed as error:
                 log.warning("dropped a malformed message: %s", error)
-        return None
 
     def close(self, linger_ms: int = 0) -> None:
         for peer in self._peers.values():

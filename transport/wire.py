@@ -153,7 +153,7 @@ def _plain(value: Any) -> Any:
 
 def typed(value: Any, kind: Any) -> Any:
     """Plain data, which may hold tensors, as a declared type. Raises `msgspec.ValidationError`."""
-    return value if kind is Any else msgspec.convert(value, kind, dec_hook=_as_is)
+    return value if kind is Any or type(value) is kind else msgspec.convert(value, kind, dec_hook=_as_is)
 
 
 def _as_is(kind: Any, value: Any) -> Any:
