@@ -91,7 +91,7 @@ def footprint(pipeline: Pipeline) -> None:
     driver = psutil.Process()
     everything = [driver, *driver.children(recursive=True)]
     ours = [driver, *driver.children(), *(psutil.Process(replica.pid) for replica in pipeline.status())]
-    pipeline.generate_many(map(request, QUESTIONS))
+    pipeline.generate_many(request(f"Tell me this. {question}") for question in QUESTIONS)
     memory = sum(process.memory_full_info().pss for process in everything)
     print(f"memory of all {len(everything)} processes (PSS): {memory / 2**30:.2f} GiB (target: under 4)")
     time.sleep(3)
@@ -102,13 +102,11 @@ def footprint(pipeline: Pipeline) -> None:
 
 def main() -> None:
     with Pipeline.from_yaml("voice_chat") as pipeline:
-        # Before the plain script's model is loaded. The driver's share still includes this script's imports.
-        listen(pipeline, "Hello.")
-        heard = [listen(pipeline, question) for question in QUESTIONS[:5]]  # each question is new to the prefix cache
-        footprint(pipeline)
+        footprint(pipeline)  # before the plain script's model is loaded, but with this script's imports
         plain = PlainScript()
         plain.first_audio("Hello.")
-        waited = [plain.first_audio(question) for question in QUESTIONS[:5]]
+        # In turns, so that a change in the machine's load falls on both. Only the system prompt is in the prefix cache.
+        heard, waited = zip(*((listen(pipeline, each), plain.first_audio(each)) for each in QUESTIONS[:5]), strict=True)
         assert [tokens for *_, tokens in heard] == [tokens for _, tokens in waited], "the answers differ"
         ours, theirs = (statistics.median(run[0] for run in runs) for runs in (heard, waited))
         print(f"first audible: {ours:.2f} s, plain script {theirs:.2f} s: {theirs / ours:.1f} x sooner (target: 12)")

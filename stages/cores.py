@@ -15,6 +15,7 @@ import psutil
 
 _SPINS = "20000"  # a few tenths of a millisecond
 _WINDOW_SECONDS = 0.5  # long enough that another stage's short burst costs no thread
+_FIRST_WINDOW_SECONDS = 0.1  # after a pause, when it has only guessed
 _SPARE = 0.7  # a core counts as free unless others use this much of it
 
 
@@ -28,20 +29,20 @@ class Cores:
     def __init__(self, device: str, most: int) -> None:
         self._most = most if device == "cpu" and sys.platform == "linux" else 1
         self._ours = os.sched_getaffinity(0) if self._most > 1 else set()
-        self._since = self._others = 0.0
+        self._since = self._until = self._others = 0.0
         self._last_step = -_WINDOW_SECONDS
 
     @contextmanager
     def step(self) -> Iterator[None]:
         now = time.monotonic()
-        if self._most > 1 and now - self._since >= _WINDOW_SECONDS:
+        if self._most > 1 and now >= self._until:
             import torch
 
-            others, threads = self._used_by_others(), self._most
+            others, threads, window = self._used_by_others(), self._most, _FIRST_WINDOW_SECONDS
             if now - self._last_step < _WINDOW_SECONDS:  # what ran during a pause says nothing of now
                 free = len(self._ours) - (others - self._others) / (now - self._since)
-                threads = min(max(int(free + _SPARE), 1), threads)
-            self._since, self._others = now, others
+                threads, window = min(max(int(free + _SPARE), 1), threads), _WINDOW_SECONDS
+            self._since, self._until, self._others = now, now + window, others
             if threads != torch.get_num_threads():
                 torch.set_num_threads(threads)
         yield
