@@ -6,7 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 
@@ -69,7 +69,7 @@ class Mailbox:
         self._events: deque[tuple[Event, Callable[[], None]]] = deque()
         self._taken: list[Callable[[], None]] = []
         self._lock = threading.RLock()
-        self._waiters: list[Future[None]] = []
+        self._waiters: list[Callable[[], object]] = []
         self.result: Result | None = None
         self._error: Exception | None = None
         self._closed = False
@@ -93,8 +93,8 @@ class Mailbox:
             self._events.clear()
             self._wake()
 
-    def take(self) -> Event | Future[None] | None:
-        """The next event, something to wait for, or None at the end. Raises the request's error, once."""
+    def take(self, wake: Callable[[], object]) -> Event | Literal["wait"] | None:
+        """The next event, or None at the end. After "wait", `wake` is called once. Raises the request's error, once."""
         with self._lock:
             if self._closed:
                 return None
@@ -106,8 +106,8 @@ class Mailbox:
                     self._call(lambda: [each() for each in taken])
                 return event
             if self.result is None:
-                self._waiters.append(Future())
-                return self._waiters[-1]
+                self._waiters.append(wake)
+                return "wait"
             error, self._error = self._error, None
         if error:
             raise error
@@ -115,8 +115,7 @@ class Mailbox:
 
     def _wake(self) -> None:
         while self._waiters:
-            with contextlib.suppress(InvalidStateError):
-                self._waiters.pop().set_result(None)
+            self._waiters.pop()()
 
 
 class _Stream:
@@ -147,8 +146,10 @@ class Stream(_Stream):
         return self
 
     def __next__(self) -> Event:
-        while isinstance(item := self._mailbox.take(), Future):
-            item.result()
+        bell = threading.Lock()  # several times quicker than a future
+        bell.acquire()
+        while isinstance(item := self._mailbox.take(bell.release), str):
+            bell.acquire()
         if item is None:
             raise StopIteration
         return item
@@ -167,8 +168,15 @@ class AsyncStream(_Stream):
         return self
 
     async def __anext__(self) -> Event:
-        while isinstance(item := self._mailbox.take(), Future):
-            await asyncio.wrap_future(item)
+        loop, bell = asyncio.get_running_loop(), asyncio.Event()
+
+        def ring() -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(bell.set)
+
+        while isinstance(item := self._mailbox.take(ring), str):
+            await bell.wait()
+            bell.clear()
         if item is None:
             raise StopAsyncIteration
         return item

@@ -6,6 +6,10 @@ from itertools import count
 from .contract import Job
 
 
+def _can_run(job: Job) -> bool:
+    return not (job.paused or job.done)
+
+
 class Turns:
     """By urgency, then a job that has had no turn, then the one that has waited longest.
 
@@ -28,9 +32,9 @@ class Turns:
             bisect.insort(self._streams if job.playback else self._others, job, key=self._places.__getitem__)
 
     def take(self) -> Job | None:
-        job = next((job for job in self._others if not (job.paused or job.done)), None)
+        job = next(filter(_can_run, self._others), None)
         if self._streams:
-            ready = [each for each in (*self._streams, job) if each and not (each.paused or each.done)]
+            ready = filter(_can_run, [*self._streams, job] if job else self._streams)
             job = min(ready, key=lambda each: (each.urgency, self._places[each]), default=None)
         if job:
             self._withdraw(job)

@@ -89,6 +89,7 @@ class Endpoint:
 
         self.inbox = self._context.socket(zmq.PULL)
         self.inbox.setsockopt(zmq.MAXMSGSIZE, MESSAGE_LIMIT)
+        self._watched = [(self.inbox, _POLLIN)]
         self._path = folder / secrets.token_hex(4)
         self.inbox.bind(f"ipc://{self._path}")
         tcp = None
@@ -180,17 +181,15 @@ class Endpoint:
 
     def receive(self, *, wait: bool) -> Message | None:
         """The next message. Without `wait`, None if none has arrived."""
-        while True:
-            try:
-                frames = [self.inbox.recv(0 if wait else _NOBLOCK, copy=False)]
-            except zmq.Again:
-                return None
+        while wait or zmq.zmq_poll(self._watched, 0):  # cheaper than the exception of an empty read
+            frames = [self.inbox.recv(copy=False)]
             while frames[-1].more:
                 frames.append(self.inbox.recv(copy=False))
             try:
                 return self._decoder.decode(frames)
             except Malformed as error:
                 log.warning("dropped a malformed message: %s", error)
+        return None
 
     def close(self, linger_ms: int = 0) -> None:
         for peer in self._peers.values():
