@@ -101,7 +101,7 @@ class Mailbox:
             if self._events:
                 event, took = self._events.popleft()
                 self._taken.append(took)
-                if len(self._taken) == _TAKEN_PER_CALL:
+                if len(self._taken) >= _TAKEN_PER_CALL:
                     taken, self._taken = self._taken, []
                     self._call(lambda: [each() for each in taken])
                 return event

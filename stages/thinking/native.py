@@ -67,7 +67,10 @@ class NativeThinker(BaseThinker):
             inserts = [Insert(0, embeds, hashlib.sha256(embeds.view(torch.uint8).cpu().numpy().data).digest())]
         elif draft.media:
             assert self.encoders
-            prompt, inserts = self.encoders.expand(draft, lambda length: self.engine.fit(length, None, "max_tokens"))
+            with self._cores.step():
+                prompt, inserts = self.encoders.expand(
+                    draft, lambda length: self.engine.fit(length, None, "max_tokens")
+                )
         ids = prompt.ids or [0] * len(inserts[0].embeds)
         limit = self.engine.fit(len(ids), params.max_tokens, "max_tokens")
         feed = HiddenFeed(job, prompt.ids, len(ids), self._depth, self._default_layers)
