@@ -25,6 +25,21 @@ def piper(cluster, tmp_path_factory):
         yield server
 
 
+@pytest.fixture(scope="module", params=["fixed chunks", "as shipped"])
+def piper_within(request, cluster, tmp_path_factory):
+    """A server, and by how many steps of 16 bits two answers may differ. Chunks that follow slack change rounding."""
+    if request.param == "as shipped":
+        yield request.getfixturevalue("piper"), 1
+        return
+    with Server(tmp_path_factory.mktemp("fixed"), "piper_tts", "--set=stages.codec.first_chunk=192") as server:
+        yield server, 0
+
+
+def distance(one, other):
+    assert len(one) == len(other)
+    return np.abs(np.frombuffer(one, "<i2").astype(int) - np.frombuffer(other, "<i2")).max()
+
+
 def speech(server, text, seed=1):
     options = {"model": "gpt-4o-mini-tts", "voice": "alloy", "response_format": "pcm", "extra_body": {"seed": seed}}
     return server.openai.audio.speech.with_streaming_response.create(input=text, **options)
@@ -49,17 +64,20 @@ def test_a_voice_that_piper_lacks_gets_the_list(piper):
 
 
 @pytest.mark.slow
-def test_a_killed_piper_codec_leaves_the_bytes_of_a_stream_unchanged(piper):
+def test_a_killed_piper_codec_leaves_a_stream_unchanged(piper_within):
+    piper, steps = piper_within
     pid = piper.replicas()["codec"]["pid"]
     with speech(piper, " ".join([TEXT] * 8)) as reply:
         os.kill(pid, signal.SIGKILL)
         heard = reply.read()
     eventually(lambda: piper.replicas()["codec"]["restarts"] == 1)
-    assert heard == whole(piper, " ".join([TEXT] * 8))
+    assert distance(heard, whole(piper, " ".join([TEXT] * 8))) <= steps
 
 
 @pytest.mark.slow
-def test_32_piper_clients_of_which_half_leave_do_not_disturb_each_other(piper):
+def test_32_piper_clients_of_which_half_leave_do_not_disturb_each_other(piper_within):
+    piper, steps = piper_within
+
     def client(n):
         with speech(piper, f"Number {n}." if n % 2 else "Go on. " * 500, n) as reply:
             return reply.read() if n % 2 else reply.headers["x-request-id"]
@@ -68,13 +86,14 @@ def test_32_piper_clients_of_which_half_leave_do_not_disturb_each_other(piper):
         outcomes = list(pool.map(client, range(32)))
     assert {piper.timeline(id)["finish_reason"] for id in outcomes[::2]} == {"abort"}
     eventually(lambda: piper.active() == 0)
-    assert outcomes[1::2] == [whole(piper, f"Number {n}.", n) for n in range(1, 32, 2)]
+    assert max(distance(outcomes[n], whole(piper, f"Number {n}.", n)) for n in range(1, 32, 2)) <= steps
 
 
 @pytest.fixture(scope="module")
 def omni(cluster, endless_omni_checkpoint, tmp_path_factory):
     settings = [f"model={endless_omni_checkpoint}", "stages.thinker.params.max_tokens=6"]
-    settings += ["stages.talker.params.max_frames=5"]
+    settings += ["stages.talker.params.max_frames=5", "stages.talker.threads=1", "stages.codec.threads=1"]
+    settings += ["stages.codec.params.chunk_frames=[1, 2, 4]"]  # fixed, so that answers are equal to the byte
     arguments = [f"--set={setting}" for setting in settings]
     with Server(tmp_path_factory.mktemp("omni_server"), "qwen3_omni", *arguments) as server:
         yield server
