@@ -181,6 +181,12 @@ def test_a_stage_upstream_of_the_sound_knows_the_slack(cluster, tmp_path):
             pipeline.stream("1", playback_speed=0)
 
 
+def test_a_stages_own_sound_counts_as_made_by_its_next_step(cluster, tmp_path):
+    graph = toy_graph(tmp_path, {"tally": {"uses": "Tally"}}, {"audio": "tally.audio", "made": "tally.made"})
+    with Pipeline.from_yaml(graph) as pipeline:
+        assert [event.data for event in pipeline.stream("") if event.output == "made"] == [0, 2, 4]
+
+
 def test_frames_that_wait_for_a_chunk_are_heard_when_the_talker_stalls(cluster, tts):
     with Pipeline.from_yaml("qwen3_tts", {"model": tts, "device": "cpu"}) as pipeline:
         text, frames, samples = queue.SimpleQueue(), 0, 0

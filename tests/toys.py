@@ -174,6 +174,30 @@ class Watch(Stage):
         job.finish()
 
 
+class Tally(Stage):
+    """Makes 2 s of sound in each of three steps, and says beforehand how much its job counts as made."""
+
+    outputs = {"audio": Audio, "made": float}
+
+    def __init__(self, setup):
+        self.steps = {}
+
+    def add(self, job):
+        self.steps[job] = 0
+
+    def step(self):
+        for job in self.steps:
+            job.emit("made", float(job.made))
+            job.emit("audio", Audio(np.zeros(2000, np.float32), 1000))
+            self.steps[job] += 1
+            if self.steps[job] == 3:
+                job.finish()
+        return bool(self.steps)
+
+    def remove(self, job):
+        del self.steps[job]
+
+
 @per_piece
 def hum(text: str) -> Audio:
     return Audio(np.zeros(1000 * int(text), np.float32), 1000)
