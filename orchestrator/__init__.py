@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from .results import Event, Replica, Result, Span
     from .stages import Request, RequestError
     from .streams import AsyncStream, Stream
+    from .subtitles import format_subtitles
 
 __all__ = [
     "AsyncStream",
@@ -28,6 +29,7 @@ __all__ = [
     "Span",
     "StageError",
     "Stream",
+    "format_subtitles",
 ]
 
 _MODULES = {
@@ -36,6 +38,7 @@ _MODULES = {
     ".results": ("Event", "Replica", "Result", "Span"),
     ".stages": ("Request", "RequestError"),
     ".streams": ("AsyncStream", "Stream"),
+    ".subtitles": ("format_subtitles",),
 }
 
 if not TYPE_CHECKING:

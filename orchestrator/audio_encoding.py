@@ -4,10 +4,12 @@ import contextlib
 import io
 import math
 from fractions import Fraction
+from typing import BinaryIO
 
 import av
 import numpy as np
 
+from .spill import blocks
 from .stages.payloads import Array
 
 MEDIA_TYPES = {
@@ -82,12 +84,15 @@ class _Pipe(io.BytesIO):
 class AudioEncoder:
     """It blocks, so call it off the event loop, one call at a time.
 
-    With `whole`, all bytes come from `end`, and the file's header states its length.
+    With `whole`, all bytes come from `end`, and the file's header states its length. With `file`, they go there.
     """
 
-    def __init__(self, format: str, rate: int, speed: float = 1, *, whole: bool = False) -> None:
+    def __init__(
+        self, format: str, rate: int, speed: float = 1, *, whole: bool = False, file: BinaryIO | None = None
+    ) -> None:
         self._format, self._rate, self._speed, self._whole = format, rate, speed, whole
-        self._file = io.BytesIO() if whole else _Pipe()
+        self._buffer = io.BytesIO() if whole else _Pipe()
+        self._file = file or self._buffer
         self._retimer: Retimer | None = None
         self._stream: av.AudioStream | None = None
         self.samples = 0  # written so far
@@ -138,17 +143,19 @@ class AudioEncoder:
         self._container.mux(self._stream.encode(frame))
 
     def _take(self) -> bytes:
-        data = self._file.getvalue()
-        self._file.seek(0)
-        self._file.truncate()
+        data = self._buffer.getvalue()
+        self._buffer.seek(0)
+        self._buffer.truncate()
         return data
 
 
-def encode_file(format: str, samples: Array, sample_rate: int) -> bytes:
+def encode_file(file: BinaryIO, format: str, samples: Array, sample_rate: int) -> None:
     """A whole file, at the sound's own rate or else at the next one up that the format takes."""
     rates = _LOSSY_RATES.get(_CODINGS[format][1] if format in _CODINGS else "", (sample_rate,))
-    encoder = AudioEncoder(format, next((rate for rate in rates if rate >= sample_rate), rates[-1]), whole=True)
-    return encoder.push(samples, sample_rate) + encoder.end()
+    encoder = AudioEncoder(format, next((rate for rate in rates if rate >= sample_rate), rates[-1]), file=file)
+    for block in blocks(samples):
+        encoder.push(block, sample_rate)
+    encoder.end()
 
 
 def _frame(samples: Array, format: str, rate: int, start: int) -> av.AudioFrame:

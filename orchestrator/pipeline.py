@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from functools import partial
+from pathlib import Path
 from typing import Any, Self
 
 from .cluster.launcher import ray_address, ray_is_running
@@ -32,10 +33,12 @@ CONCURRENCY = 64
 class Pipeline:
     """A running graph. Build it with `from_yaml`. Every method is safe from any thread."""
 
-    def __init__(self, graph: Graph, progress: Progress = True, *, local_files: bool = True) -> None:
+    def __init__(
+        self, graph: Graph, progress: Progress = True, *, local_files: bool = True, spill: Path | None = None
+    ) -> None:
         if not ray_is_running() and not ray_address():
             place_locally(graph)  # what cannot fit is refused before Ray starts
-        self._graph, self._local_files = graph, local_files
+        self._graph, self._local_files, self._spill = graph, local_files, spill
         self._driver = Driver(graph, progress if callable(progress) else _to_stderr if progress else lambda _: None)
         atexit.register(self.close)
         try:
@@ -162,7 +165,7 @@ class Pipeline:
         """Cancelling the future aborts the request."""
         try:
             plan = plan_request(self._graph, request, local_files=self._local_files)
-            collector = Collector([edge for edge in plan.edges if edge.target == REQUEST])
+            collector = Collector([edge for edge in plan.edges if edge.target == REQUEST], self._spill)
             state = weakref.ref(self._submit(plan, collector, on_this_loop))  # no cycle, so audio is freed promptly
         except (RequestError, OverloadedError) as error:
             id, refused = fields_of(request).get("id"), Outcome()

@@ -11,7 +11,8 @@ from typing import Any, BinaryIO, Literal
 
 import numpy as np
 
-from .stages.payloads import Array, Audio, Frames
+from .spill import blocks
+from .stages.payloads import Array, Audio, Frames, Word, Words
 
 _AUDIO_FORMATS = {".mp3": "mp3", ".opus": "opus", ".ogg": "opus", ".oga": "opus", ".aac": "aac", ".flac": "flac"}
 _AUDIO_FORMATS |= {".m4a": "m4a", ".mp4": "m4a", ".webm": "webm", ".pcm": "pcm"}
@@ -19,7 +20,7 @@ _AUDIO_FORMATS |= {".m4a": "m4a", ".mp4": "m4a", ".webm": "webm", ".pcm": "pcm"}
 
 @dataclass(frozen=True)
 class Event:
-    """The next piece of one of the graph's outputs. Audio and codes are plain arrays."""
+    """The next piece of one of the graph's outputs. Audio and codes are plain arrays, and words a list."""
 
     output: str
     data: Any
@@ -29,6 +30,8 @@ class Event:
     def of(cls, output: str, piece: Any) -> "Event":
         if isinstance(piece, Audio):
             return cls(output, piece.samples.astype(np.float32, copy=False), piece.sample_rate)
+        if isinstance(piece, Words):
+            return cls(output, piece.words)
         return cls(output, piece.codes if isinstance(piece, Frames) else piece)
 
 
@@ -58,6 +61,8 @@ class Result:
     codes: Array | None = None  # [frames, codebooks]
     audio: Array | None = None  # float32, mono
     sample_rate: int | None = None
+    words: list[Word] | None = field(default=None, repr=False)  # only if the request's `outputs` names them
+    warnings: list[str] = field(default_factory=list)  # of what a stage left out, such as a script that it cannot read
     embedding: Array | None = None
     scores: dict[str, float] | None = None
     outputs: dict[str, Any] = field(default_factory=dict, repr=False)  # every output, by its name in the graph
@@ -78,14 +83,7 @@ class Result:
         if self.audio is None or self.sample_rate is None:
             raise ValueError(f"result '{self.id}' has no audio to save" + (f": {self.error}" if self.error else ""))
         with whole_file(Path(path)) as content:
-            if format := _AUDIO_FORMATS.get(Path(path).suffix.lower()):
-                from .audio_encoding import encode_file  # PyAV is slow to import
-
-                content.write(encode_file(format, self.audio, self.sample_rate))
-            else:
-                with wave.open(content, "wb") as file:
-                    file.setparams((1, 2, self.sample_rate, len(self.audio), "NONE", ""))
-                    file.writeframes(np.round(np.clip(self.audio, -1, 1) * 32767).astype("<i2").tobytes())
+            write_audio(content, Path(path).suffix, self.audio, self.sample_rate)
         return Path(path)
 
 
@@ -109,6 +107,17 @@ class Replica:
     step_seconds: float
     busy_seconds: float  # with the time spent on its input and output
     shared_blocks: int  # tensors in its shared memory that a reader still holds
+
+
+def write_audio(file: BinaryIO, suffix: str, samples: Array, sample_rate: int) -> None:
+    if format := _AUDIO_FORMATS.get(suffix.lower()):
+        from .audio_encoding import encode_file  # PyAV is slow to import
+
+        return encode_file(file, format, samples, sample_rate)
+    with wave.open(file, "wb") as sound:
+        sound.setparams((1, 2, sample_rate, len(samples), "NONE", ""))
+        for block in blocks(samples):
+            sound.writeframesraw(np.round(np.clip(block, -1, 1) * 32767).astype("<i2").tobytes())
 
 
 @contextmanager

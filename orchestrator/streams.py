@@ -6,6 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
+from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -13,44 +14,53 @@ import numpy as np
 from .errors import PipelineError
 from .graph.graph import Edge
 from .results import Event, Result
-from .stages import Audio, Embedding, Frames, Scores
+from .spill import Spill
+from .stages import Audio, Embedding, Frames, Scores, Words
 from .stages.payloads import join, size
 from .transport.channel import WINDOW
 
 # Each call wakes the driver's thread. With the half window that a receiver holds back, this still leaves credit.
 _TAKEN_PER_CALL = WINDOW // 4
+# These fields of a result take the output of that name, or else the first of their type.
+_NAMED = ("text", "audio", "codes", "words")
 
 
 class Collector:
-    """Reads every piece at once, and joins them at the end."""
+    """Reads every piece at once, and joins them at the end. With `spill`, long audio waits in that folder."""
 
-    def __init__(self, outputs: list[Edge]) -> None:
+    def __init__(self, outputs: list[Edge], spill: Path | None = None) -> None:
         self.future: Future[tuple[Result, Exception | None]] = Future()
-        self._outputs = outputs
+        self._outputs, self._spill = outputs, spill
+        self._spills: dict[str, Spill] = {}
         self._pieces: dict[str, list[Any]] = {edge.target_port: [] for edge in outputs}
 
     def push(self, output: str, piece: Any, took: Callable[[], None]) -> None:
-        self._pieces[output].append(piece)
+        if self._spill and isinstance(piece, Audio):
+            self._spills.setdefault(output, Spill(self._spill)).add(piece)
+        else:
+            self._pieces[output].append(piece)
         took()
 
     def take_back(self) -> bool:
-        self._pieces = {output: [] for output in self._pieces}
+        self._pieces, self._spills = {output: [] for output in self._pieces}, {}
         return True
 
     def finish(self, result: Result, error: Exception | None) -> None:
         try:
             self._fill(result)
         except Exception as cause:  # the pieces are a user's, and this thread serves every request
-            error = error or PipelineError(f"an output's pieces do not fit together: {cause}")
+            what = "cannot be written" if isinstance(cause, OSError) else "do not fit together"
+            error = error or PipelineError(f"an output's pieces {what}: {cause}")
             result.finish_reason, result.error = "error", str(error)
         with contextlib.suppress(InvalidStateError):  # the caller has cancelled
             self.future.set_result((result, error))
 
     def _fill(self, result: Result) -> None:
-        # `text`, `audio` and `codes` take the output of that name, or else the first of their type.
-        for edge in sorted(self._outputs, key=lambda edge: (edge.target_port in ("text", "audio", "codes"), -edge.id)):
+        empty = {str: "", Frames: Frames(np.zeros((0, 0), np.int64)), Words: Words([])}
+        for edge in sorted(self._outputs, key=lambda edge: (edge.target_port in _NAMED, -edge.id)):
             name, pieces = edge.target_port, self._pieces[edge.target_port]
-            whole = join(pieces) if pieces else {str: "", Frames: Frames(np.zeros((0, 0), np.int64))}.get(edge.payload)
+            whole = join(pieces) if pieces else empty.get(edge.payload)
+            whole = self._spills[name].whole() if name in self._spills else whole
             event = Event.of(name, whole)
             result.outputs[name] = event.data
             if isinstance(whole, str):
@@ -60,6 +70,8 @@ class Collector:
                 result.sample_rates[name] = whole.sample_rate
             elif isinstance(whole, Frames):
                 result.codes = event.data
+            elif isinstance(whole, Words):
+                result.words = whole.words
             elif isinstance(whole, Embedding):
                 result.embedding = whole.vector
             elif isinstance(whole, Scores):

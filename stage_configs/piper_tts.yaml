@@ -12,3 +12,4 @@ stages:
     inputs: [talker.frames]
 outputs:
   audio: codec.audio
+  words: codec.words?  # made only for a request that names it; the ? allows a codec that has none

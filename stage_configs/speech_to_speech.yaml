@@ -25,3 +25,4 @@ outputs:
   heard: listener.text
   text: thinker.text
   audio: codec.audio
+  words: codec.words?  # made only for a request that names it; the ? allows a codec that has none

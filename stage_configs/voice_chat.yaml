@@ -20,3 +20,4 @@ stages:
 outputs:
   text: thinker.text
   audio: codec.audio
+  words: codec.words?  # made only for a request that names it; the ? allows a codec that has none

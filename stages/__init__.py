@@ -3,7 +3,7 @@
 from .contract import Gauges, Job, Role, Settings, Setup, Stage
 from .errors import RequestError, SetupError
 from .functions import per_piece, resumable
-from .payloads import Audio, Embedding, Frames, Hidden, HiddenAsk, Probe, Scores, Tokens, Transcripts
+from .payloads import Audio, Embedding, Frames, Hidden, HiddenAsk, Probe, Scores, Tokens, Transcripts, Word, Words
 from .request import Request
 
 __all__ = [
@@ -25,6 +25,8 @@ __all__ = [
     "Stage",
     "Tokens",
     "Transcripts",
+    "Word",
+    "Words",
     "per_piece",
     "resumable",
 ]

@@ -73,11 +73,14 @@ class Job:
     inputs: frozenset[str] = frozenset()  # the input ports on which something will arrive, or at least end
     asks: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # by port: each reader's ask as a dict, or None
     spoken: frozenset[str] = frozenset()  # the output ports that reach a talker, also through other stages
+    from_request: frozenset[str] = frozenset()  # the input ports that carry the request's own `text`
     text_in_pieces: bool = False  # the caller feeds the request's `text` as it comes
+    timed: bool = False  # some port of the request carries `Words`
     journal: Sequence[Any] = ()  # what earlier attempts recorded
     paused: bool = False  # backpressure: a reader is behind, so leave this job out of steps
     done: bool = False
     prompt_tokens: int | None = None  # a stage may set this, for the result
+    warnings: list[str] = field(default_factory=list)  # for the result: what the stage left out, before it finishes
     # Seconds of audio that its output so far stands for. `Audio` is counted; a stage before the codec may set it.
     made: float = 0
     # The worker's, not the stage's:
@@ -146,6 +149,7 @@ class Stage:
     inputs: ClassVar[Mapping[str, Any]] = {}  # port name to payload type
     outputs: ClassVar[Mapping[str, Any]] = {}
     optional: ClassVar[frozenset[str]] = frozenset()  # inputs that a graph may leave unconnected
+    on_request: ClassVar[frozenset[str]] = frozenset()  # outputs that a graph and a request get only by naming them
     Options: ClassVar[type[Settings]] = Settings
     Params: ClassVar[type[Settings]] = Settings
     role: ClassVar[Role | None] = None

@@ -74,6 +74,20 @@ class Transcripts(Struct, frozen=True):
     texts: list[str]
 
 
+class Word(Struct, frozen=True):
+    """A word as it was written, and when it is said, in seconds from the start of the audio."""
+
+    text: str
+    start: float
+    end: float
+
+
+class Words(Struct, frozen=True):
+    """Consecutive words of one request."""
+
+    words: list[Word]
+
+
 class Embedding(Struct, frozen=True):
     """One vector for a whole text."""
 
@@ -170,6 +184,8 @@ def join(pieces: Sequence[Any]) -> Any:
             for piece in pieces:
                 states[piece.start - first.start :][: size(piece)] = piece.states
             return replace(first, states=states)
+        case Words():
+            return Words([word for piece in pieces for word in piece.words])
         case Embedding() | Scores() if len(pieces) == 1:
             return first
     return list(pieces)

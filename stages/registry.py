@@ -14,6 +14,8 @@ STAGES = {
     "codec": f"{__package__}.codec.stage:Codec",
     "listener": f"{__package__}.listener.stage:Listener",
     "pooler": f"{__package__}.pooler.stage:Pooler",
+    "speakable": f"{__package__}.text.stage:Speakable",
+    "aligner": f"{__package__}.aligner.stage:Aligner",
     "piper_talker": f"{__package__}.families.piper.talker:PiperTalker",
     "piper_codec": f"{__package__}.families.piper.codec:PiperCodec",
 }

@@ -83,6 +83,7 @@ class Start(_Message, frozen=True):
     input_log: bytes = b""  # from earlier attempts
     spoken: frozenset[str] = frozenset()
     text_in_pieces: bool = False
+    timed: bool = False
 
 
 class Began(_Message, frozen=True):
@@ -125,6 +126,7 @@ class Done(_Message, frozen=True):
     reason: str
     times: tuple[float, float, float] = (0, 0, 0)  # since the epoch: its start, first output and end
     prompt_tokens: int | None = None
+    warnings: list[str] = []
 
 
 class Failure(_Message, frozen=True):

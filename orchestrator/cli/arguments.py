@@ -55,6 +55,7 @@ def make_parser() -> argparse.ArgumentParser:
     run.add_argument("--resume", action="store_true", help="skip the requests that DIR has finished")
     run.add_argument("--redo-changed", action="store_true", help="as --resume, and redo the rows that have changed")
     run.add_argument("--audio-format", choices=AUDIO_FORMATS, default="wav", type=str.lower, help="(default: wav)")
+    run.add_argument("--subtitles", choices=["srt", "vtt"], type=str.lower, help="also write ID.srt or ID.vtt")
     run.add_argument("--concurrency", type=_positive, default=32, metavar="N", help="requests at once (default: 32)")
     for name in ("voice", "language", "instructions", "seed"):
         run.add_argument(f"--{name}", type=int if name == "seed" else str, help="for requests that give none")

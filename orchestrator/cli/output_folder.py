@@ -1,6 +1,7 @@
 """A batch run's output folder: ID.wav, or ID in another audio format, for each request, and a line in results.jsonl.
 
-A further audio output is ID~OUTPUT.wav. No id makes such a name, since `~` in an id is escaped.
+Subtitles are ID.srt or ID.vtt. A further audio output is ID~OUTPUT.wav. No id makes such a name, since `~` in an
+id is escaped.
 
 The line is written after the sounds, so a request is done exactly when its line is there and has no error. Until
 then, a mark says that each sound is ours, so that a resumed run replaces no file but its own.
@@ -17,15 +18,16 @@ import os
 import re
 import unicodedata
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import unquote
 
 import msgspec
 
 from ..errors import UsageError
-from ..results import Result, whole_file
+from ..results import Result, whole_file, write_audio
+from ..stages import Audio
+from ..subtitles import format_subtitles
 
 _NAME_BYTES = 200
 
@@ -48,7 +50,10 @@ def id_key(id: str) -> int:
 
 
 class OutputFolder:
-    def __init__(self, path: Path, *, exclusive: bool, audio_format: str = "wav") -> None:
+    def __init__(
+        self, path: Path, *, exclusive: bool, audio_format: str = "wav", subtitles: Literal["srt", "vtt"] | None = None
+    ) -> None:
+        self._subtitles = subtitles
         self.path, self._log, self._format = path, path / "results.jsonl", audio_format
         try:
             path.mkdir(parents=True, exist_ok=True)
@@ -66,11 +71,16 @@ class OutputFolder:
             pass  # some network file systems have no locks
         self.done: dict[int, str | None] = {}  # each request's digest, by its id's key
         self.audio_formats: set[str] = set()  # of the results of rows
+        self.subtitle_formats: set[str] = set()  # likewise, with "" for a row that has none
+        self._owned: set[int] = set()  # the hashes of the results' file names
         for _, record in self._records():
             if not record["error"]:
                 self.done[id_key(record["id"])] = record.get("request")
                 if record.get("request") and record.get("audio"):
                     self.audio_formats.add(record["audio"].rpartition(".")[2])
+                    self.subtitle_formats.add(record.get("subtitles", "").rpartition(".")[2])
+                names = (record.get("audio"), record.get("subtitles"), *record.get("outputs", {}).values())
+                self._owned.update(hash(name) for name in names if isinstance(name, str))
         for mark in path.glob(".*.pending") if exclusive else ():
             if (request := mark.read_text()) and self.done.get(key := _marked_key(mark), request) != request:
                 del self.done[key]
@@ -96,15 +106,15 @@ class OutputFolder:
         with whole_file(self._log) as file:
             file.writelines(line for line, record in self._records() if wanted(id_key(record["id"]), record))
 
-    def foreign_sound(self, id: str, outputs: list[str]) -> Path | None:
-        """A file that is not ours, and that this request's audio outputs could replace."""
-        if id_key(id) in self.done:
-            return None
-        sounds = (self.path / file_name(id, output, self._format) for output in (None, *outputs))
-        return next((sound for sound in sounds if os.path.lexists(sound) and not _mark(sound).exists()), None)
+    def foreign_file(self, id: str, outputs: list[str]) -> Path | None:
+        """A file that is not ours, and that this request's subtitles or audio outputs could replace."""
+        names = [file_name(id, output, self._format) for output in (None, *outputs)]
+        names += [file_name(id, None, self._subtitles)] if self._subtitles else []
+        paths = (self.path / name for name in names if hash(name) not in self._owned)
+        return next((path for path in paths if os.path.lexists(path) and not _mark(path).exists()), None)
 
     def write(self, result: Result, **extra: Any) -> dict[str, Any]:
-        """Raises OSError, and then leaves no trace of this result, unless it was to replace an earlier one."""
+        """Raises OSError, and then leaves no trace of this result, unless it has begun to replace an earlier one."""
         sounds = {} if result.error else _sounds(result)
         files = {output: file_name(result.id, output, self._format) for output in sounds}
         record = {
@@ -117,6 +127,7 @@ class OutputFolder:
             "audio": files.get(None),
             "duration": round(result.duration or 0, 4) if None in files else None,
             "sample_rate": result.sample_rate if None in files else None,
+            **({"warnings": result.warnings} if result.warnings else {}),
             **extra,
         }
         try:
@@ -125,24 +136,39 @@ class OutputFolder:
             record |= {"finish_reason": "error", "error": f"an output cannot be written as JSON: {error}"}
             record |= dict.fromkeys(("audio", "duration", "sample_rate"))
             sounds = {}
+        contents: dict[str, Audio | str] = {files[output]: sound for output, sound in sounds.items()}
+        if self._subtitles and not record["error"]:
+            record["subtitles"] = file_name(result.id, None, self._subtitles)
+            contents[record["subtitles"]] = format_subtitles(result.words or [], self._subtitles)
         replaces = not record["error"] and id_key(result.id) in self.done
-        paths = {self.path / files[output]: sound for output, sound in sounds.items()}
+        self._commit(contents, encode_record(record), extra["request"] if replaces else "")
+        if replaces:
+            self._replaced[id_key(result.id)] = extra["request"]
+        return record
+
+    def _commit(self, contents: dict[str, Audio | str], line: str, replacing: str) -> None:
+        paths = [self.path / name for name in contents]
+        marked: list[Path] = []
         try:
-            for path in paths:
-                _mark(path).write_text(extra["request"] if replaces else "")
-            for path, sound in paths.items():
-                sound.save(path)
-            self._append(encode_record(record))
+            with contextlib.ExitStack() as files:  # none takes its place before all are written
+                for path, content in zip(paths, contents.values(), strict=True):
+                    file = files.enter_context(whole_file(path))
+                    if isinstance(content, str):
+                        file.write(content.encode())
+                    else:
+                        write_audio(file, path.suffix, content.samples, content.sample_rate)
+                    file.flush()
+                for path in paths:
+                    marked.append(path)
+                    _mark(path).write_text(replacing)
+            self._append(line)
         except OSError:
-            for path in () if replaces else paths:
+            for path in () if replacing else marked:
                 path.unlink(missing_ok=True)
                 _mark(path).unlink(missing_ok=True)
             raise
         for path in paths:
             _mark(path).unlink()
-        if replaces:
-            self._replaced[id_key(result.id)] = extra["request"]
-        return record
 
     def close(self) -> None:
         os.close(self._lock)
@@ -188,12 +214,10 @@ def encode_record(record: dict[str, Any]) -> str:
     return re.sub("[\x85\u2028\u2029\ud800-\udfff]", lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
-def _sounds(result: Result) -> dict[str | None, Result]:
-    """Each audio output as a result of its own, by name. That of `result.audio` is under None."""
+def _sounds(result: Result) -> dict[str | None, Audio]:
+    """Each audio output, by name. That of `result.audio` is under None."""
     return {
-        None if result.outputs[name] is result.audio else name: replace(
-            result, audio=result.outputs[name], sample_rate=rate
-        )
+        None if result.outputs[name] is result.audio else name: Audio(result.outputs[name], rate)
         for name, rate in result.sample_rates.items()
     }
 

@@ -24,7 +24,7 @@ from ..errors import UsageError
 from ..graph.graph import Graph
 from ..pipeline import Pipeline
 from ..results import Result
-from ..stages import Audio, RequestError
+from ..stages import Audio, RequestError, Words
 from ..text_files import as_text
 from ..trace import TraceFile
 from .graph_argument import load_graph
@@ -62,11 +62,12 @@ class BatchRun:
         arguments = self._arguments
         arguments.concurrency = min(arguments.concurrency, graph.limits.requests)
         self._audio_outputs = [name for name, edge in graph.outputs.items() if edge.payload is Audio]
-        folder = OutputFolder(Path(arguments.out), exclusive=bool(arguments.input), audio_format=arguments.audio_format)
+        self._graph, self._words = graph, _words_output(graph) if arguments.subtitles else None
+        formats = {"audio_format": arguments.audio_format, "subtitles": arguments.subtitles}
+        folder = OutputFolder(Path(arguments.out), exclusive=bool(arguments.input), **formats)
         with contextlib.closing(folder) as self._folder:
-            if arguments.input and (others := folder.audio_formats - {arguments.audio_format}):
-                other = min(others)
-                raise UsageError(f"{folder.path} holds {other} files. Pass --audio-format {other}, or another --out.")
+            if arguments.input:
+                self._check_formats()
             total = None
             if self._input and self._input.is_file():  # a first pass, so that a fault stops it before any work
                 total = sum(1 for _ in self._pending())
@@ -81,7 +82,7 @@ class BatchRun:
             with (
                 contextlib.closing(TraceFile(arguments.trace or os.devnull)) as trace,
                 ThreadPoolExecutor(arguments.concurrency) as pool,
-                Pipeline(graph) as pipeline,
+                Pipeline(graph, spill=folder.path) as pipeline,
                 tqdm(total=total, unit="request", disable=not arguments.input, mininterval=1, file=sys.stderr) as bar,
             ):
                 failures = 0
@@ -92,6 +93,19 @@ class BatchRun:
                     bar.update()
                 folder.forget_replaced()
                 return failures
+
+    def _check_formats(self) -> None:
+        arguments, folder = self._arguments, self._folder
+        for flag, others in {
+            "--audio-format": folder.audio_formats - {arguments.audio_format},
+            "--subtitles": folder.subtitle_formats - {arguments.subtitles, ""},
+        }.items():
+            if others:
+                raise UsageError(
+                    f"{folder.path} holds {min(others)} files. Pass {flag} {min(others)}, or another --out."
+                )
+        if arguments.subtitles and arguments.resume and "" in folder.subtitle_formats:
+            _say(f"some results in {folder.path} were made without --subtitles, and get none now")
 
     def _rows(self) -> Iterator[InputRow]:
         arguments = self._arguments
@@ -134,7 +148,8 @@ class BatchRun:
             except ValueError as error:
                 yield replace(row, error=row.error or str(error))
                 continue
-            if foreign := self._folder.foreign_sound(id, self._audio_outputs):
+            is_kept = key in self._folder.done and self._folder.done[key] in (None, _digest(row))
+            if not is_kept and (foreign := self._folder.foreign_file(id, self._audio_outputs)):
                 raise UsageError(f"{foreign} is not a result of this job. Choose another --out.")
             if not arguments.resume and key in self._folder.done:
                 raise UsageError(
@@ -143,7 +158,7 @@ class BatchRun:
                 )
             if key not in self._folder.done:
                 yield row
-            elif row.error or self._folder.done[key] not in (None, _digest(row)):
+            elif row.error or not is_kept:
                 changed = f"'{id}' is done, but for another request. Pass --redo-changed, or give this one a new `id`."
                 yield row if arguments.redo_changed else replace(row, error=row.error or changed)
             else:
@@ -191,7 +206,12 @@ class BatchRun:
             error = error or str(cause)
         if error:
             return row, Result(id=row.fields["id"], finish_reason="error", error=error)
-        return row, pipeline.generate_many([fields])[0]
+        outputs = fields.get("outputs", self._graph.default_outputs)
+        if not self._words or not isinstance(outputs, list) or self._words in outputs:
+            return row, pipeline.generate_many([fields])[0]
+        (result,) = pipeline.generate_many([fields | {"outputs": [*outputs, self._words]}])
+        result.outputs.pop(self._words, None)  # they are for the subtitles, and not for the log
+        return row, result
 
     def _report(self, row: InputRow, result: Result) -> bool:
         """False if the request failed."""
@@ -203,8 +223,11 @@ class BatchRun:
                 f"cannot write to {self._folder.path}: {error.strerror}. Finished results are intact"
                 + (", and --resume will do the rest." if self._arguments.input else ".")
             ) from error
+        where = f"{self._name}:{row.line}: " if row.line else ""
+        for warning in result.warnings:
+            _say(f"warning: {where}{warning}")
         if error_text := record["error"]:
-            _say(f"error: {f'{self._name}:{row.line}: ' if row.line else ''}{error_text}")
+            _say(f"error: {where}{error_text}")
         if not sys.stdout.isatty():
             show(encode_record(record))
         elif not error_text:
@@ -213,6 +236,15 @@ class BatchRun:
             text = "\n".join(filter(None, [*others, result.text, sound]))
             show("".join(character for character in text if character.isprintable() or character in "\n\t"))
         return not error_text
+
+
+def _words_output(graph: Graph) -> str:
+    if not (names := [name for name, edge in graph.outputs.items() if edge.payload is Words]):
+        raise UsageError(
+            "--subtitles needs a graph that times its words. Add the output `words: codec.words` for a Piper voice, "
+            "or an `aligner` stage for any other."
+        )
+    return names[0]
 
 
 def _digest(row: InputRow) -> str:

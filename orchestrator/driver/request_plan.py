@@ -131,7 +131,7 @@ def _check_sendable(graph: Graph, fields: dict[str, Any]) -> None:
 
 
 def _needed_edges(graph: Graph, request: Request) -> list[Edge]:
-    names = list(graph.outputs) if request.outputs is None else list(dict.fromkeys(request.outputs))
+    names = graph.default_outputs if request.outputs is None else list(dict.fromkeys(request.outputs))
     if not names:
         raise RequestError(f"`outputs` is empty. Choose from: {', '.join(graph.outputs)}.")
     for name in names:

@@ -12,7 +12,7 @@ from msgspec.structs import asdict
 from ..errors import StageError
 from ..graph.graph import REQUEST, Edge, Graph
 from ..results import Result, Span
-from ..stages import Audio, RequestError, Tokens
+from ..stages import Audio, RequestError, Tokens, Words
 from ..stages.payloads import join, size
 from ..transport import messages as m
 from ..transport.channel import Receiver, Sender
@@ -155,6 +155,7 @@ class RequestState:
                 input_log=self._input_logs.of(stage),
                 spoken=stage_plan.spoken,
                 text_in_pieces=self.plan.feed is not None,
+                timed=any(edge.payload is Words for edge in self.plan.edges),
             )
             self._send(names[stage], start)
             replicas[stage].active.add(key)
@@ -260,6 +261,7 @@ class RequestState:
         for done in (self._attempt.done[stage] for stage in self.plan.stages if stage in self._attempt.done):
             result.finish_reason = "length" if done.reason == "length" else result.finish_reason
             result.prompt_tokens = result.prompt_tokens or done.prompt_tokens
+            result.warnings += [warning for warning in done.warnings if warning not in result.warnings]
         sampled = [stage for stage in self.plan.stages if self._graph.nodes[stage].kind.journal_entry is Tokens]
         if sampled and (journal := self._journals[sampled[-1]]):
             tokens = join(typed(journal, list[Tokens]))

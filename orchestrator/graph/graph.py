@@ -84,8 +84,8 @@ class Graph:
         for node in self.nodes.values():
             self._connect(node)
         for name, source in file.outputs.items():
-            if source is not None:  # an override removes an output with null
-                self._add_edge(source, REQUEST, name, Any, ("outputs", name))
+            if source is not None and not self._is_absent(source):  # an override removes an output with null
+                self._add_edge(source.removesuffix("?"), REQUEST, name, Any, ("outputs", name))
         self.outputs = {edge.target_port: edge for edge in self.inputs_of(REQUEST)}
         if not self.outputs:
             raise document.error(("outputs",), "the graph needs at least one output")
@@ -98,6 +98,13 @@ class Graph:
     @classmethod
     def load(cls, source: str | Path, overrides: Mapping[str, Any] | None = None) -> "Graph":
         return cls(Document.open(source, overrides))
+
+    @property
+    def default_outputs(self) -> list[str]:
+        """Those of a request that names none."""
+        outputs = self.outputs.items()
+        usual = [name for name, edge in outputs if edge.source_port not in self.nodes[edge.source].kind.on_request]
+        return usual or list(self.outputs)
 
     def inputs_of(self, stage: str) -> list[Edge]:
         return [edge for edge in self.edges if edge.target == stage]
@@ -184,6 +191,11 @@ class Graph:
                     keys, f"stage '{node.name}' needs an input for '{port}' ({_name(ports[port])})"
                 )
 
+    def _is_absent(self, source: str) -> bool:
+        """STAGE.PORT? is an output only if the stage has that port, so an override may give it another `uses`."""
+        stage, _, port = source.partition(".")
+        return port.endswith("?") and stage in self.nodes and port[:-1] not in self.nodes[stage].kind.outputs
+
     def _add_edge(self, source: str, target: str, target_port: str, wanted: Any, keys: Keys) -> None:
         stage, _, port = source.partition(".")
         offers = {name: node.kind.outputs for name, node in self.nodes.items()} | {REQUEST: {"text": str}}
@@ -192,8 +204,9 @@ class Graph:
         if stage == target == REQUEST:
             raise self.document.error(keys, "an output must come from a stage")
         ports = offers[stage]
-        if not port and len(ports) == 1:
-            (port,) = ports
+        usual = ports.keys() - (self.nodes[stage].kind.on_request if stage in self.nodes else ()) or ports
+        if not port and len(usual) == 1:
+            (port,) = usual
         if port not in ports:
             raise self.document.error(keys, f"stage '{stage}' has no output port '{port}'. {suggest(port, ports)}")
         if Any not in (wanted, ports[port]) and wanted != ports[port]:

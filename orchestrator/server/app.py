@@ -54,7 +54,7 @@ def make_app(service: Service, key: str | None) -> FastAPI:
             allow_origins=origins,
             allow_methods=["GET", "POST"],
             allow_headers=["*"],  # OpenAI's SDK sends a dozen of its own
-            expose_headers=["x-request-id", "retry-after"],
+            expose_headers=["x-request-id", "retry-after", "x-warnings"],
         )
     for kind in (RequestError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _refuse)
@@ -82,7 +82,7 @@ def _gives(*media_types: str) -> dict[int | str, dict[str, Any]]:
 def _api(service: Service) -> APIRouter:
     router, capabilities, created = APIRouter(route_class=BodyRoute), service.capabilities, int(time.time())
 
-    @router.post(SPEECH, response_class=Response, responses=_gives(*MEDIA_TYPES.values(), SSE))
+    @router.post(SPEECH, response_class=Response, responses=_gives(*MEDIA_TYPES.values(), SSE, JSON))
     async def create_speech(body: SpeechBody) -> Response:
         return speech.speak(service, body)
 

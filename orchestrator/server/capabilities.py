@@ -6,7 +6,7 @@ from typing import Any, get_args
 from ..audio_encoding import OPUS_RATES
 from ..graph.graph import REQUEST, Graph
 from ..graph.schema import Route
-from ..stages import Audio, Embedding, Role, Scores
+from ..stages import Audio, Embedding, Role, Scores, Words
 from ..stages.errors import suggest
 from .api_errors import ApiError
 
@@ -16,6 +16,7 @@ OPENAI_VOICES = (
     *("alloy", "ash", "ballad", "cedar", "coral", "echo", "fable"),
     *("marin", "nova", "onyx", "sage", "shimmer", "verse"),
 )
+_LISTED_VOICES = 64  # in an error. A Piper voice may have 900 speakers.
 _GIVES = {SPEECH: "audio", CHAT: "text", EMBEDDINGS: "an embedding", CLASSIFY: "scores"}
 _NEEDS = {
     SPEECH: "reads text aloud, such as piper_tts or qwen3_tts",
@@ -37,6 +38,7 @@ class Capabilities:
         self._aliases = {alias.casefold(): voice for alias, voice in graph.serve.voices.items()}
         self.text, self.audio = self._output("text", str), self._output("audio", Audio)
         self.embedding, self.scores = self._output("embedding", Embedding), self._output("scores", Scores)
+        self.words = self._output("words", Words, or_untyped=False)
         self.other_texts = [name for name, edge in graph.outputs.items() if edge.payload is str and name != self.text]
         self.takes_messages = not any(edge.source == REQUEST for edge in graph.edges)
         self.takes_sound = self.takes_messages  # until a stage that has loaded says otherwise
@@ -71,9 +73,9 @@ class Capabilities:
             return True
         return not (self.text and self.takes_messages)  # a stage that writes text from the request is answering it
 
-    def _output(self, name: str, payload: type) -> str | None:
+    def _output(self, name: str, payload: type, *, or_untyped: bool = True) -> str | None:
         """The output of that name, or else the first of that type."""
-        if name in self.graph.outputs and self.graph.outputs[name].payload in (payload, Any):
+        if name in self.graph.outputs and self.graph.outputs[name].payload in (payload, Any if or_untyped else payload):
             return name
         return next((name for name, edge in self.graph.outputs.items() if edge.payload is payload), None)
 
@@ -83,6 +85,13 @@ class Capabilities:
             why = "is not in its `serve.routes`" if self.graph.serve.routes else f"needs a graph that {_NEEDS[route]}"
             message = f"'{self.name}' cannot serve {route}, which {why}. {instead}"
             raise ApiError(message, "model", code="unsupported_route")
+
+    def timed(self, asked: bool) -> list[str]:
+        """The outputs that a request's `word_timestamps` adds."""
+        if asked and not self.words:
+            message = f"'{self.name}' has no `words` output. Add `codec.words` for Piper, or else an `aligner` stage."
+            raise ApiError(message, "word_timestamps")
+        return [self.words] if asked and self.words else []
 
     def learn_voices(self, voices: Sequence[str]) -> None:
         self.voices = list(voices)
@@ -102,7 +111,7 @@ class Capabilities:
             return None
         if not own:  # then it is for the stage to refuse
             return asked
-        names = ", ".join(dict.fromkeys([*self.voices, *self._aliases, *OPENAI_VOICES]))
+        names = ", ".join(dict.fromkeys([*self.voices[:_LISTED_VOICES], *self._aliases, *OPENAI_VOICES]))
         raise ApiError(f"there is no voice {asked[:64]!r}. Choose from: {names}.", param, code="unknown_voice")
 
     def params(

@@ -2,9 +2,10 @@
 
 import asyncio
 import contextlib
+import json
 import secrets
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from typing import Any
 
 import msgspec
@@ -38,8 +39,19 @@ class GraphResponse(Response):
     JSON, and a reply marked `whole`, must come as one piece, whose length the headers state.
     """
 
-    def __init__(self, service: Service, id: str, pieces: Pieces, media_type: str, *, whole: bool = False) -> None:
+    def __init__(
+        self,
+        service: Service,
+        id: str,
+        pieces: Pieces,
+        media_type: str,
+        *,
+        whole: bool = False,
+        warnings: Sequence[str] = (),
+    ) -> None:
+        """`warnings` is read when the headers are sent."""
         super().__init__()
+        self._warnings = warnings
         self._service, self._id, self._pieces, self._media_type = service, id, pieces, media_type
         self._whole = whole or media_type == JSON
         self._begun = self._ended = False
@@ -84,6 +96,7 @@ class GraphResponse(Response):
             headers = {"content-type": self._media_type, "x-request-id": self._id, "cache-control": "no-store"}
             # The second asks nginx not to hold pieces back.
             headers |= {"x-accel-buffering": "no"} if length is None else {"content-length": str(length)}
+            headers |= {"x-warnings": json.dumps(self._warnings)} if self._warnings else {}
             raw = [(name.encode(), value.encode()) for name, value in headers.items()]
             await send({"type": "http.response.start", "status": 200, "headers": raw})
 

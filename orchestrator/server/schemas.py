@@ -36,6 +36,7 @@ class Generation(Body):
     model: str | None = Field(None, description="Any name: a server has one graph.")
     seed: int | None = Field(None, ge=-(2**63), lt=2**63)
     language: Name | None = Field(None, description="Of the voice.")
+    word_timestamps: bool = Field(False, description="Also give each word, with its start and end in the audio.")
     params: dict[str, dict[str, Any]] = Field({}, description="By stage, those that `serve.params` allows.")
 
     @property

@@ -105,6 +105,7 @@ class Service:
             "finish_reason": result.finish_reason,
             "seed": result.seed,
             "timings": result.timings,
+            "warnings": result.warnings,
             "audio_seconds": meter.seconds,
             "spans": [asdict(span) for span in result.timeline],
             "earlier_spans": [asdict(span) for span in result.earlier_timeline],

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from ..stages import Audio, Embedding, Frames, Job, RequestError, Scores, Stage, Tokens
+from ..stages import Audio, Embedding, Frames, Job, RequestError, Scores, Stage, Tokens, Words
 from ..stages.errors import suggest
 from ..stages.payloads import DIVISIBLE, size
 from ..transport import messages as m
@@ -120,7 +120,7 @@ class JobChannels:
         """Returns the seconds of audio in the piece."""
         if port not in self._stage.outputs:
             raise LookupError(f"there is no output port '{port}'. {suggest(port, self._stage.outputs)}")
-        if self._stage.outputs[port] is Any and isinstance(data, Audio | Frames | Tokens | Embedding | Scores):
+        if self._stage.outputs[port] is Any and isinstance(data, Audio | Frames | Tokens | Embedding | Scores | Words):
             raise TypeError(
                 f"port '{port}' has no type, so this would arrive as a dict. Declare it as {type(data).__name__}."
             )
@@ -154,7 +154,7 @@ class JobChannels:
                 self._send(receiver.link.peer, receiver.detach())
         times = (self._began, self._first_output or time.time(), time.time())
         read = None if self.job.prompt_tokens is None else int(self.job.prompt_tokens)
-        return m.Done(self.key, self._replica, reason, times, read)
+        return m.Done(self.key, self._replica, reason, times, read, [*map(str, self.job.warnings)])
 
     def _news(self, edge: int | None) -> m.Seen:
         return self._logs.news(self._logs_sent[edge])

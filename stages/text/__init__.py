@@ -1,1 +1,1 @@
-"""Turns written text into clauses that a voice can say."""
+"""Turns written text into words and clauses that a voice can say."""

@@ -1,33 +1,56 @@
 """Gathers words into clauses: a short one first, so that sound starts early, then ever longer ones."""
 
-import textwrap
+import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from . import english
-from .wording import Word
+from .english import function_words as english
+from .reader import DELAY
+from .words import SENTENCE_ENDS, Word
 
 MAX_CLAUSE = 280  # characters
 # Even a slow thinker writes about four times as fast as a voice speaks, so a clause of twice all the words before it is
 # ready, with time to spare for synthesis, before their sound runs out.
 GROWTH = 2
 
-_SENTENCE_ENDS = (".", "!", "?")
 _FAIR = 2  # the naturalness of a cut with nothing for or against it
+_LONGEST = MAX_CLAUSE - 2  # of one word, which leaves room for its mark and a space
+_PART = re.compile(rf"(?:\[\[[^\]]{{0,{_LONGEST - 4}}}\]\]|\S.{{0,{_LONGEST - 1}}})(?<!\s)(?=\s|$)|\S{{1,{_LONGEST}}}")
+
+
+class Clause(NamedTuple):
+    words: list[Word]  # the last has a mark. There are none for a pause alone.
+    pause: float | None = None  # seconds, where the text asks for them
+
+    @property
+    def text(self) -> str:
+        return " ".join(word.text + word.mark for word in self.words)
+
+    @property
+    def ends_sentence(self) -> bool:
+        return bool(self.words) and self.words[-1].mark in SENTENCE_ENDS
 
 
 class Clauses:
+    """`first_words` of 0 cuts at sentences only."""
+
     def __init__(self, first_words: int) -> None:
         self._first_words = first_words
         self._words: list[Word] = []
         self._length = 0  # of `_words` in characters, with room for a mark and a space after each
         self._released = 0  # words
 
-    def add(self, word: Word) -> Iterator[str]:
-        if len(word.text) + 2 > MAX_CLAUSE:
-            *parts, last = textwrap.wrap(word.text, MAX_CLAUSE - 2)
-            for part in parts:
-                yield from self.add(Word(part))
-            word = word._replace(text=last)
+    def add(self, word: Word) -> Iterator[Clause]:
+        if word == DELAY:  # while little has been said, say what there is to cover the wait
+            if self._released < self._first_words and len(self._words) >= 2:
+                yield self._release(len(self._words))
+        elif word.pause is not None:
+            yield self._release(len(self._words))._replace(pause=word.pause)
+        else:
+            for part in _parts(word):
+                yield from self._add(part)
+
+    def _add(self, word: Word) -> Iterator[Clause]:
         if word.text:
             while self._length + len(word.text) + 2 > MAX_CLAUSE:
                 yield self._release(self._best_cut())
@@ -35,13 +58,13 @@ class Clauses:
             self._length += len(word.text) + 2
         elif self._words and word.mark:
             last_word = self._words[-1]
-            mark = word.mark if word.mark in _SENTENCE_ENDS else last_word.mark or word.mark
+            mark = word.mark if word.mark in SENTENCE_ENDS else last_word.mark or word.mark
             word = self._words[-1] = last_word._replace(mark=mark)
         else:
             return
 
         count = len(self._words)
-        if word.mark in _SENTENCE_ENDS:
+        if word.mark in SENTENCE_ENDS:
             yield self._release(count)
         elif self._first_words:
             # Whole sentences sound best, so a comma ends a clause only while little has been said. It never ends one
@@ -53,11 +76,6 @@ class Clauses:
                 # One more word often completes the phrase.
                 if self._naturalness(cut) >= _FAIR or count > self._limit():
                     yield self._release(cut)
-
-    def expect_delay(self) -> Iterator[str]:
-        """The next word is slow to write. While little has been said, say what there is to cover the wait."""
-        if self._released < self._first_words and len(self._words) >= 2:
-            yield self._release(len(self._words))
 
     def _limit(self) -> int:
         return max(3, GROWTH * self._released) if self._released else self._first_words
@@ -85,10 +103,20 @@ class Clauses:
         # The word after an article may well be an adjective.
         return 1 if cut > 1 and self._words[cut - 2].text.lower() in english.DETERMINERS else _FAIR
 
-    def _release(self, count: int) -> str:
+    def _release(self, count: int) -> Clause:
         words, self._words = self._words[:count], self._words[count:]
         self._length -= sum(len(word.text) + 2 for word in words)
         self._released += count
-        clause = " ".join(word.text + word.mark for word in words)
         # Without a mark the voice swallows the last word; with a full stop its pitch falls.
-        return clause if words[-1].mark else clause + ","
+        return Clause([*words[:-1], *(word._replace(mark=word.mark or ",") for word in words[-1:])])
+
+
+def _parts(word: Word) -> Iterator[Word]:
+    """A word that no clause could hold is cut, and what was written is shared out among the parts."""
+    if len(word.text) <= _LONGEST:
+        yield word
+        return
+    for part in _PART.finditer(word.text):
+        start, stop = (len(word.written) * at // len(word.text) for at in (max(part.start() - 1, 0), part.end()))
+        mark = word.mark if part.end() == len(word.text) else ""
+        yield Word(part[0].rstrip(","), mark, written=word.written[start:stop])

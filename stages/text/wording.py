@@ -1,87 +1,93 @@
-"""Turns each token into the word to say and the mark after it. Only a token that is ambiguous waits for the next."""
+"""Turns each token into the words to say and the mark after them. Only a token that is ambiguous waits for the next."""
 
 import re
-import unicodedata
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 
-from . import english
-from .markup import ITEM, PAUSE, STOP
+from .english.context import WINDOW, Context, Past, Said, Undecided
+from .english.rules import read, read_alone
+from .lexicon import Lexicon, parts
+from .locales import VoiceLocale
+from .punctuation import part_marks, sayable
+from .words import SENTENCE_ENDS, Token, Word
 
-
-class Word(NamedTuple):
-    text: str  # several words for one such as $3.50; none where there is only a mark, for the word before
-    mark: str = ""  # one of .!?,;: or none
-    binds: bool = False  # a title or an item's number, which belongs with the next word
-
-
-_OPENERS = "\"'“‘«„([{<*_~`¿¡"
-_CLOSERS = "\"'”’»)]}>*_~`"
-_MARKS = ".!?,;:"
-_PLAIN = str.maketrans({"’": "'", "…": "...", "。": ".", "！": "!", "？": "?", "，": ",", "−": "-", "‑": "-"})
 _URL = re.compile(r"(?:[a-z]+://(?:[^/@]*@)?(?:www\.)?|www\.)([\w.-]*).*", re.IGNORECASE)
-_LEFTOVER = re.compile(r"(?<!\d)[,:]|[,:](?!\d)|(?<!\w)['-]|['-](?!\w)|\.(?!\d)")
 
 
 class Wording:
-    def __init__(self, is_english: bool) -> None:
-        self._english = is_english
-        self._held: Word | None = None
-        self._previous = ""
+    def __init__(
+        self, locale: VoiceLocale, lexicons: Sequence[Lexicon], left_out: Callable[[str], None] | None
+    ) -> None:
+        """`left_out` hears of the letters that the voice cannot read. Without it, the voice reads every script."""
+        self._locale, self._lexicons, self._left_out = locale, [each for each in lexicons if each], left_out
+        self._waiting: deque[Token] = deque()
+        self._before: deque[Past] = deque(maxlen=WINDOW)
 
-    def add(self, token: str) -> Iterator[Word]:
-        if token.startswith(ITEM):
-            yield Word(token.removeprefix(ITEM), ",", binds=True)
-            return
-        word = Word("", token[1]) if token in (STOP, PAUSE) else _split(token)
-        held, self._held = self._held, None
-        if held and english.is_money(held.text) and word.text.lower() in english.SCALES:
-            word = word._replace(text=f"{held.text} {word.text}")
-        elif held:
-            yield self._say(held, word.text)
-        if self._english and english.depends_on_next(word.text, word.mark, self._previous):
-            self._held = word
-            return
-        if token[0] == "(" and word.text:
-            yield Word("", ",")
-        yield self._say(word, "")
+    def add(self, token: Token) -> Iterator[Word]:
+        self._waiting.append(self._prepare(token))
+        while self._waiting:
+            token = self._waiting[0]
+            try:
+                said = self._read(token)
+            except Undecided:
+                return
+            self._waiting.popleft()
+            mark = (token.mark or "," * token.closes) if said.mark is None else said.mark
+            if mark in SENTENCE_ENDS:
+                self._before.clear()
+            elif token.text or self._before:
+                self._before.append(Past(token.text, token.mark if mark else "", said.kind, said.more))
+            if token.opens and not said.more:
+                yield Word("", ",")
+            text = said.text if token.said is not None else sayable(said.text)
+            yield Word(text, mark, token.binds or said.binds, token.written, token.pause)
 
-    def _say(self, word: Word, following: str) -> Word:
-        text, mark, binds = word
-        if address := _URL.fullmatch(text):
-            text = address[1]  # nobody could use the rest by ear
-        if self._english:
-            if mark == "." and (abbreviation := english.abbreviation(text, self._previous, following)):
-                text, mark, binds = abbreviation
-            text = english.spell_out(text, self._previous, following)
-        self._previous = "" if word.mark else word.text
-        if text in ("-", "--", "–"):
-            return Word("", mark or ",")
-        return Word(_sayable(text), mark, binds)
+    def _prepare(self, token: Token) -> Token:
+        if token.said is not None:
+            return token
+        token = part_marks(token)
+        if self._lexicons and (known := self._look_up(token)):
+            return known
+        if address := _URL.fullmatch(token.text):
+            token = token._replace(text=address[1])  # nobody could use the rest by ear
+        return token._replace(text=self._readable(token.text))
+
+    def _readable(self, text: str) -> str:
+        if self._left_out and not text.isascii():
+            for letters in self._locale.unreadable.findall(text):
+                self._left_out(letters)
+            text = self._locale.unreadable.sub(" ", text).strip()
+        return text
+
+    def _look_up(self, token: Token) -> Token | None:
+        if token.mark == "." and (said := self._entry(token.text + ".")):
+            return token._replace(said=said, mark="")
+        if said := self._entry(token.text) or self._entry(token.written):
+            return token._replace(said=said)
+        pieces = parts(token.text)
+        if not any(map(self._entry, pieces)):
+            return None
+        said = " ".join(self._entry(piece) or self.alone(piece) for piece in pieces if piece not in ("-", "/", "'s"))
+        return token._replace(said=with_s(said) if pieces[-1] == "'s" else said)
+
+    def _entry(self, word: str) -> str | None:
+        return next(filter(None, (lexicon.get(word) for lexicon in self._lexicons)), None)
+
+    def alone(self, text: str) -> str:
+        """How to say words that have no context."""
+        text = self._readable(text)
+        return sayable(read_alone(text, self._locale) if self._locale.english else text)
+
+    def _read(self, token: Token) -> Said:
+        if token.said is not None:
+            return Said(token.said)
+        if self._locale.english and token.text and not self._locale.unreadable.search(token.text):
+            return read(Context(self._locale, self._before, self._waiting))
+        return Said("", mark=token.mark or ",") if token.text in ("-", "--", "–") else Said(token.text)
 
 
-def _split(token: str) -> Word:
-    """The token without its quotes, emphasis and emoji, and the strongest mark that ended it."""
-    token = unicodedata.normalize("NFC", token).translate(_PLAIN)
-    token = "".join(" " if _is_picture(character) else character for character in token).strip()
-    if token in ("*", "<", ">"):
-        return Word(token)
-    text = token.rstrip(_CLOSERS + _MARKS + " ")
-    tail = token[len(text) :]
-    mark = next((mark for mark in "?!,;:." if mark in tail), "")
-    if (mark == "." and ".." in tail) or (not mark and ")" in tail and "(" not in text[1:]):
-        mark = ","
-    return Word(text.lstrip(_OPENERS + " "), mark)
-
-
-def _is_picture(character: str) -> bool:
-    if character in "\ufe0e\ufe0f\u20e3":  # what makes an emoji of the character before
-        return True
-    return character != "°" and unicodedata.category(character) in ("So", "Sk", "Cf", "Co", "Cn") and character > "~"
-
-
-def _sayable(text: str) -> str:
-    """Letters and digits, with the punctuation that is inside a word or a number. espeak would name the rest."""
-    text = unicodedata.normalize("NFKC", text.replace("*", ""))
-    text = "".join(c if unicodedata.category(c)[0] in "LNM" or c in "'-.,:%$€£" else " " for c in text)
-    return " ".join(_LEFTOVER.sub(" ", text).split()) if any(map(str.isalnum, text)) else ""
+def with_s(said: str) -> str:
+    """The possessive of words or of phonemes."""
+    if not said.endswith("]]"):
+        return f"{said}'s"
+    return said[:-2] + ("ɪz" if said[-3] in "szʃʒ" else "s" if said[-3] in "ptkfθ" else "z") + "]]"

@@ -1,11 +1,18 @@
 """The shipped graphs that need no GPU, on their real models, judged by Whisper."""
 
+import json
+import os
+import signal
+import sys
+import threading
+
+import av
 import numpy as np
 import pytest
 from support.listening import transcribe, word_error_rate
 from support.running import ROOT, cli, results_in
 
-from omni_orchestrate import Pipeline, Request
+from omni_orchestrate import Pipeline, Request, RequestError
 
 SMALL = {"stages.thinker.model": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 PROMPTS = [
@@ -88,3 +95,71 @@ def test_the_example_stages_run(cluster, tmp_path):
     (record,) = results_in(tmp_path)
     assert record["text"] == "HELLO. HELLO. HELLO. "
     assert (tmp_path / record["audio"]).stat().st_size > 22050
+
+
+def test_words_are_made_only_when_named_and_the_caller_hears_what_was_left_out(piper):
+    request = {"text": "The sign says 出口 in red.", "seed": 1}
+    plain, timed = piper.generate(request), piper.generate(request | {"outputs": ["words"]})
+    assert (list(plain.outputs), plain.words, timed.audio) == (["audio"], None, None)
+    assert [word.text for word in timed.words] == ["The", "sign", "says", "in", "red."]
+    assert timed.words[-1].end < plain.duration and "'出口'" in plain.warnings[0]
+    with pytest.raises(RequestError, match="line 2, column 1:"):
+        next(piper.stream("<speak>A first sentence.\n<break time='x'/></speak>"))
+
+
+@pytest.mark.slow
+def test_word_times_outlive_a_crash_of_each_stage_that_makes_them(cluster, tmp_path):
+    stages = {
+        "speakable": {"uses": "speakable", "lexicon": {"Lee": "Leigh"}},
+        "talker": {"uses": "piper_talker", "inputs": "speakable", "voices": ["en_US-john-medium"]},
+        "codec": {"uses": "piper_codec", "inputs": "talker", "first_chunk": 8, "max_chunk": 8},
+        "aligner": {"uses": "aligner", "model": "facebook/wav2vec2-base-960h", "inputs": ["request.text", "codec"]},
+    }
+    outputs = {"audio": "codec", "own": "codec.words", "words": "aligner"}
+    (tmp_path / "g.yaml").write_text(
+        json.dumps({"model": "rhasspy/piper-voices", "stages": stages, "outputs": outputs})
+    )
+    text = "Dr. Lee paid $3.50 for two apples, and went home. " * 2
+    request = {"text": text, "voice": "john", "seed": 1, "outputs": list(outputs)}
+    with Pipeline.from_yaml(tmp_path / "g.yaml") as pipeline:
+        expected, got = pipeline.generate(request), {name: [] for name in outputs}
+        killed = threading.Event()
+
+        def pieces():  # the last waits, so that every stage is still at work when it is killed
+            yield text
+            killed.wait()
+
+        for event in pipeline.stream(request | {"text": pieces()}):
+            got[event.output].extend(event.data)
+            if got["words"] and not killed.is_set():
+                for each in pipeline.status():
+                    os.kill(each.pid, signal.SIGKILL)
+                killed.set()
+        assert {each.restarts for each in pipeline.status()} == {1}
+    assert (got["own"], got["words"]) == (expected.outputs["own"], expected.words)
+    assert [word.text for word in expected.words] == text.split()
+    np.testing.assert_array_equal(got["audio"], expected.audio)
+
+
+def test_run_writes_subtitles_and_keeps_to_their_format(cluster, tmp_path):
+    (tmp_path / "lines.txt").write_text("It is 5 km. Go now.\n")
+    command = ["run", "piper_tts", "--input", "lines.txt"]
+    assert cli(*command, "--subtitles", "VTT", cwd=tmp_path).returncode == 0
+    (record,) = results_in(tmp_path / "out")
+    assert (record["subtitles"], "outputs" in record) == ("000001.vtt", False)
+    assert (tmp_path / "out/000001.vtt").read_text().splitlines()[4::4] == ["It is 5 km.", "Go now."]
+    assert "Pass --subtitles vtt" in cli(*command, "--resume", cwd=tmp_path).stderr
+    assert "needs a graph that times" in cli("run", "embed", "--text", "a", "--subtitles", "srt", cwd=tmp_path).stderr
+
+
+@pytest.mark.slow
+def test_the_audiobook_has_chapters_and_subtitles(cluster, tmp_path):
+    script = ROOT / "examples/audiobook.py"
+    done = cli(ROOT / "examples/story.md", tmp_path / "story.m4b", command=[sys.executable, script])
+    assert done.returncode == 0, done.stderr
+    with av.open(tmp_path / "story.m4b") as book, av.open(tmp_path / "story.srt") as subtitles:
+        first, second = book.chapters()
+        assert [each["metadata"]["title"] for each in (first, second)] == ["Chapter I", "Chapter II"]
+        cue = next(packet for packet in subtitles.demux() if bytes(packet) == b"Chapter II")
+        assert 0 <= cue.pts * cue.time_base - second["start"] * second["time_base"] < 0.2
+    assert len(script.read_text().splitlines()) < 60

@@ -17,7 +17,19 @@ def build(stage_type, model=None, inputs=(), device="cpu", threads=2, **options)
 
 
 def start(
-    stage, request=None, *, inputs=(), wanted=None, seed=0, journal=(), asks=None, playback=None, spoken=(), **params
+    stage,
+    request=None,
+    *,
+    inputs=(),
+    wanted=None,
+    seed=0,
+    journal=(),
+    asks=None,
+    playback=None,
+    spoken=(),
+    own_text=False,
+    timed=False,
+    **params,
 ):
     job = Job(
         request=Request(text=request) if isinstance(request, str) else request or Request(),
@@ -27,6 +39,8 @@ def start(
         inputs=frozenset(inputs),
         asks=asks or {},
         spoken=frozenset(spoken),
+        from_request=frozenset({"text"} if own_text else ()),
+        timed=timed,
         journal=journal,
         playback=playback,
     )

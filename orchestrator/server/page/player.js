@@ -17,9 +17,9 @@ export class Player {
   #drawing;
 
   // Make one in answer to a click or a key, or the browser keeps it silent.
-  // It calls `onchange` as `playing` or `kept` changes.
-  constructor(canvas, onchange) {
-    Object.assign(this, { canvas, onchange });
+  // It calls `onchange` as `playing` or `kept` changes, and `ontime` with the second that it has reached, or null.
+  constructor(canvas, onchange, ontime) {
+    Object.assign(this, { canvas, onchange, ontime });
     keeping.add(this);
     context ??= new AudioContext({ sampleRate: RATE });
     context.resume();
@@ -112,7 +112,10 @@ export class Player {
     const style = getComputedStyle(canvas);
     const bars = Math.min(this.#peaks.length, Math.floor(width / (5 * scale)));
     const share = this.#peaks.length / bars;
-    const played = bars * (1 - Math.max(0, this.#end - context.currentTime) / (this.#bytes / 2 / RATE));
+    const seconds = this.#bytes / 2 / RATE;
+    const reached = seconds - Math.max(0, this.#end - context.currentTime);
+    const played = (bars * reached) / seconds;
+    this.ontime(this.playing ? reached : null);
     for (let bar = 0; bar < bars; bar++) {
       const peaks = this.#peaks.slice(Math.floor(bar * share), Math.ceil((bar + 1) * share));
       const level = Math.sqrt(peaks.reduce((sum, peak) => sum + peak) / peaks.length);

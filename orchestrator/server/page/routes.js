@@ -16,10 +16,18 @@ async function post(turn, { path }, body) {
   return response;
 }
 
+const timed = (model) => model.word_timestamps && { word_timestamps: true };
+
+function showExtras(turn, { words = [], warnings = [] }) {
+  turn.highlighter?.add(words);
+  for (const warning of warnings) turn.note(`Note: ${warning}.`);
+}
+
 async function chat(turn, { text, sound }, model, voice) {
   const parts = [text && { type: "text", text }, { type: "input_audio", input_audio: { data: sound?.data } }];
   const content = sound ? parts.filter(Boolean) : text;
-  const speech = model.speaks && { modalities: ["text", "audio"], audio: { voice, format: "pcm16" } };
+  const audio = { voice, format: "pcm16" };
+  const speech = model.speaks && { modalities: ["text", "audio"], audio, ...timed(model) };
   let recalled = model.takes_messages ? history.recall(content) : [];
   let [answer, heard] = ["", ""];
   // What was heard stands in for a recording, which would otherwise be sent again in every turn.
@@ -39,6 +47,7 @@ async function chat(turn, { text, sound }, model, voice) {
         heard += event.extra_outputs.heard;
         turn.showQuestion(asked());
       }
+      showExtras(turn, event);
       if (finish_reason === "length") turn.note("Cut at its limit.");
     }
   }
@@ -61,10 +70,12 @@ async function chat(turn, { text, sound }, model, voice) {
 }
 
 async function speak(turn, { text }, model, voice) {
-  const body = { input: text, voice, response_format: "pcm", stream_format: "sse" };
+  const body = { input: text, voice, response_format: "pcm", stream_format: "sse", ...timed(model) };
+  if (model.word_timestamps) turn.write(text);
   for await (const event of events(await post(turn, ROUTES.speech, body))) {
     turn.signal.throwIfAborted();
     if (event.audio) turn.player.add(event.audio);
+    showExtras(turn, event);
   }
 }
 

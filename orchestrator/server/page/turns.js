@@ -1,5 +1,6 @@
 // The conversation as it is shown: each question, its answer, and what can be done with that answer.
 
+import { Highlighter } from "./highlighter.js";
 import { Player } from "./player.js";
 import { add, byId } from "./view.js";
 
@@ -62,7 +63,8 @@ export class Turn {
     this.showQuestion(question);
     if (speaks) {
       const canvas = this.#box.insertBefore(document.createElement("canvas"), this.#footer);
-      this.player = new Player(canvas, () => this.#update());
+      this.highlighter = new Highlighter(this.#answer);
+      this.player = new Player(canvas, () => this.#update(), (seconds) => this.highlighter.show(seconds));
     }
     if (turns.push(this) > MOST_TURNS) turns[0].remove();
     list.scrollTop = list.scrollHeight;

@@ -46,6 +46,7 @@ def complete(service: Service, body: ChatBody) -> GraphResponse:
         "thinking": body.chat_template_kwargs.enable_thinking,
     }
     messages = [_message(service, message, index) for index, message in enumerate(body.messages)]
+    spoken = [capabilities.audio, *capabilities.timed(body.word_timestamps)] if speaks else []
     id = new_id()
     request = {
         "id": id,
@@ -54,7 +55,7 @@ def complete(service: Service, body: ChatBody) -> GraphResponse:
         "language": body.language,
         "seed": body.unsigned_seed,
         "cache_salt": body.cache_salt,
-        "outputs": [capabilities.text, *([capabilities.audio] if speaks else []), *body.extra_outputs],
+        "outputs": [capabilities.text, *spoken, *body.extra_outputs],
         "params": capabilities.params(body.params, sampling),
     }
     completion = _Completion(service, request, encoder)
@@ -108,10 +109,13 @@ class _Completion:
         self._opened = False
 
     async def whole(self) -> Pieces:
+        words = []
         async with self._service.run(self._request, played=False) as run:
             async for piece in run:
                 if self._encoder and piece.sample_rate:
                     await asyncio.to_thread(self._encoder.push, piece.data, piece.sample_rate)
+                elif piece.output == self._service.capabilities.words:
+                    words += piece.data
                 else:
                     self._texts[piece.output].append(piece.data)
         text = "".join(self._texts.pop(self._service.capabilities.text, []))
@@ -121,6 +125,9 @@ class _Completion:
             message["audio"] = {"id": self._audio_id, "data": data, "transcript": text, "expires_at": self._keep(text)}
         choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": run.result.finish_reason}
         reply = {**self._head, "object": "chat.completion", "choices": [choice], "usage": _usage(run.result)}
+        if self._service.capabilities.words in self._request["outputs"]:
+            reply["words"] = words
+        reply |= _warnings(run.result)
         if self._texts:
             reply["extra_outputs"] = {output: "".join(pieces) for output, pieces in self._texts.items()}
         yield msgspec.json.encode(reply)
@@ -139,13 +146,15 @@ class _Completion:
                 elif piece.output == text:
                     self._texts[text].append(piece.data)
                     yield self._chunk({"audio": {"transcript": piece.data}} if encoder else {"content": piece.data})
+                elif piece.output == self._service.capabilities.words:
+                    yield self._chunk({}, words=piece.data)
                 else:
                     yield self._chunk({}, extra_outputs={piece.output: piece.data})
         last: dict[str, Any] = {}
         if encoder:
             yield self._chunk({"audio": {"data": held + await asyncio.to_thread(encoder.end)}})
             last = {"audio": {"expires_at": self._keep("".join(self._texts[text]))}}
-        yield self._chunk(last, run.result.finish_reason)
+        yield self._chunk(last, run.result.finish_reason, **_warnings(run.result))
         if include_usage:
             yield event({**self._head, "object": "chat.completion.chunk", "choices": [], "usage": _usage(run.result)})
         yield b"data: [DONE]\n\n"
@@ -164,6 +173,10 @@ class _Completion:
         expires = int(time.time()) + _TRANSCRIPT_SECONDS
         self._service.transcripts.remember(self._audio_id, (expires, transcript))
         return expires
+
+
+def _warnings(result: Result) -> dict[str, list[str]]:
+    return {"warnings": result.warnings} if result.warnings else {}
 
 
 def _usage(result: Result) -> dict[str, int]:

@@ -16,6 +16,7 @@ def describe(capabilities: Capabilities, created: int) -> dict[str, Any]:
         "takes_messages": capabilities.takes_messages,
         "takes_sound": capabilities.takes_sound,
         "speaks": bool(capabilities.audio),
+        "word_timestamps": bool(capabilities.words),
         "extra_outputs": capabilities.other_texts,
     }
 

@@ -4,10 +4,14 @@ import asyncio
 import math
 from typing import Any
 
+import msgspec
+
 from ...audio_encoding import MEDIA_TYPES, AudioEncoder
+from ...results import Event
+from ...stages import Word
 from ..api_errors import ApiError
 from ..capabilities import SPEECH, check_rate
-from ..response import SSE, GraphResponse, Pieces, event, new_id
+from ..response import JSON, SSE, GraphResponse, Pieces, event, new_id
 from ..schemas import SpeechBody, voice_name
 from ..service import Service
 
@@ -31,25 +35,62 @@ def speak(service: Service, body: SpeechBody) -> GraphResponse:
         "language": body.language,
         "instructions": body.instructions or None,
         "seed": body.unsigned_seed,
-        "outputs": [capabilities.audio],
+        "outputs": [capabilities.audio, *capabilities.timed(body.word_timestamps)],
         "params": capabilities.params(body.params),
     }
-    media_type = SSE if body.stream_format == "sse" else MEDIA_TYPES[body.response_format]
-    whole = not body.stream and media_type != SSE
-    return GraphResponse(service, id, _pieces(service, request, body), media_type, whole=whole)
+    if body.stream_format == "sse":
+        return GraphResponse(service, id, _events(service, request, body), SSE)
+    if body.word_timestamps:
+        return GraphResponse(service, id, _with_words(service, request, body), JSON)
+    warnings: list[str] = []
+    pieces, media_type = _audio(service, request, body, warnings), MEDIA_TYPES[body.response_format]
+    return GraphResponse(service, id, pieces, media_type, whole=not body.stream, warnings=warnings)
 
 
-async def _pieces(service: Service, request: dict[str, Any], body: SpeechBody) -> Pieces:
+async def _audio(service: Service, request: dict[str, Any], body: SpeechBody, warnings: list[str]) -> Pieces:
+    encoder = AudioEncoder(body.response_format, body.sample_rate, body.speed, whole=not body.stream)
+    async with service.run(request, body.speed, played=body.stream) as run:
+        async for piece in run:
+            yield await _encode(encoder, piece)
+    warnings += run.result.warnings
+    yield await asyncio.to_thread(encoder.end)
+
+
+async def _events(service: Service, request: dict[str, Any], body: SpeechBody) -> Pieces:
     def framed(audio: bytes) -> bytes:
-        return event({"type": "speech.audio.delta", "audio": audio}) if audio and body.stream_format == "sse" else audio
+        return audio and event({"type": "speech.audio.delta", "audio": audio})
 
     encoder = AudioEncoder(body.response_format, body.sample_rate, body.speed, whole=not body.stream)
     async with service.run(request, body.speed, played=body.stream) as run:
         async for piece in run:
-            assert piece.sample_rate
-            yield framed(await asyncio.to_thread(encoder.push, piece.data, piece.sample_rate))
+            if piece.sample_rate:
+                yield framed(await _encode(encoder, piece))
+            else:
+                yield event({"type": "speech.words.delta", "words": at_speed(piece.data, body.speed)})
     yield framed(await asyncio.to_thread(encoder.end))
-    if body.stream_format == "sse":
-        read, made = len(body.input), math.ceil(encoder.samples / body.sample_rate * _TOKENS_PER_SECOND)
-        usage = {"input_tokens": read, "output_tokens": made, "total_tokens": read + made}
-        yield event({"type": "speech.audio.done", "usage": usage})
+    read, made = len(body.input), math.ceil(encoder.samples / body.sample_rate * _TOKENS_PER_SECOND)
+    usage = {"input_tokens": read, "output_tokens": made, "total_tokens": read + made}
+    warnings = {"warnings": run.result.warnings} if run.result.warnings else {}
+    yield event({"type": "speech.audio.done", "usage": usage, **warnings})
+
+
+async def _with_words(service: Service, request: dict[str, Any], body: SpeechBody) -> Pieces:
+    encoder, words = AudioEncoder(body.response_format, body.sample_rate, body.speed, whole=True), []
+    async with service.run(request, body.speed, played=False) as run:
+        async for piece in run:
+            if piece.sample_rate:
+                await _encode(encoder, piece)
+            else:
+                words += at_speed(piece.data, body.speed)
+    audio = await asyncio.to_thread(encoder.end)
+    duration = round(encoder.samples / body.sample_rate, 4)
+    yield msgspec.json.encode({"audio": audio, "duration": duration, "words": words, "warnings": run.result.warnings})
+
+
+async def _encode(encoder: AudioEncoder, piece: Event) -> bytes:
+    assert piece.sample_rate
+    return await asyncio.to_thread(encoder.push, piece.data, piece.sample_rate)
+
+
+def at_speed(words: list[Word], speed: float) -> list[Word]:
+    return [Word(word.text, round(word.start / speed, 3), round(word.end / speed, 3)) for word in words]

@@ -3,17 +3,19 @@
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Annotated, Any, ClassVar
 
 import numpy as np
 from msgspec import Meta
 
-from ...contract import Job, Settings, Setup, Stage
+from ...contract import Job, Setup, Stage
 from ...errors import RequestError
 from ...job_queue import JobQueue
-from ...payloads import Array, Audio
+from ...payloads import Array, Audio, Words
 from .latents import Latents
-from .voice import find_voice, pin_voice, piper_extra
+from .voice import Voice, find_voice, pin_voice, piper_extra
+from .voices import MOST_VOICES, VoiceOptions, Voices
 
 # Piper scales each sentence to full range, which a stream cannot do. These leave room above measured peaks.
 GAINS = {"en_US-ljspeech-medium": 1.3, "en_US-john-medium": 2.0, "en_GB-cori-high": 2.0}
@@ -21,7 +23,7 @@ GAINS = {"en_US-ljspeech-medium": 1.3, "en_US-john-medium": 2.0, "en_GB-cori-hig
 BACKLOG = 2
 
 
-class PiperCodecOptions(Settings, frozen=True):
+class PiperCodecOptions(VoiceOptions, frozen=True):
     first_chunk: Annotated[int, Meta(ge=1)] = 24  # frames, for a stream that has no slack
     max_chunk: Annotated[int, Meta(ge=1)] = 192
     gain: Annotated[float, Meta(gt=0, le=100)] | None = None  # None takes the voice's own
@@ -35,11 +37,13 @@ class _Decoding:
     decoded: int = 0  # frames of the first clause
     ended: bool = False
     emitted: bool = False
+    voice: Voice | None = None
 
 
 class PiperCodec(Stage):
     inputs: ClassVar[Mapping[str, Any]] = {"frames": Latents}
-    outputs: ClassVar[Mapping[str, Any]] = {"audio": Audio}
+    outputs: ClassVar[Mapping[str, Any]] = {"audio": Audio, "words": Words}
+    on_request = frozenset({"words"})
     Options = PiperCodecOptions
     needs_model = True
     pin_model = staticmethod(pin_voice)
@@ -50,15 +54,17 @@ class PiperCodec(Stage):
         with piper_extra():
             from .networks import LatentDecoder
 
+        def load(voice: Voice) -> LatentDecoder:
+            decoder = LatentDecoder(voice, setup.threads)
+            # The first call sizes the runtime's buffers. No request should pay for that.
+            decoder.decode(np.zeros((decoder.channels, 64), np.float32), 0, 64)
+            return decoder
+
         self._options: PiperCodecOptions = setup.options
-        self._voice = find_voice(setup.model)
-        self._rate = self._voice.config.audio.sample_rate
-        self._gain = self._options.gain or GAINS.get(self._voice.name, 1.0)
-        self._decoder = LatentDecoder(self._voice, setup.threads)
+        self._voices = Voices(setup, load)
+        self._find = lru_cache(MOST_VOICES)(find_voice)
         self._progress: dict[Job, _Decoding] = {}
         self._queue = JobQueue()
-        # The first call sizes the runtime's buffers. No request should pay for that.
-        self._decoder.decode(np.zeros((self._decoder.channels, 64), np.float32), 0, 64)
 
     def add(self, job: Job) -> None:
         self._progress[job] = _Decoding()
@@ -67,11 +73,13 @@ class PiperCodec(Stage):
         return len(self._progress[job].clauses) < BACKLOG
 
     def receive(self, job: Job, port: str, data: Latents) -> None:
-        if data.voice != self._voice.name:
+        progress = self._progress[job]
+        progress.voice = self._find(data.source) if data.source else self._voices.default
+        if data.voice != progress.voice.name:
             raise RequestError(
-                f"the talker has the voice '{data.voice}' and the codec '{self._voice.name}'. Give both one `model`."
+                f"the talker has the voice '{data.voice}' and the codec '{progress.voice.name}'. Give both one `model`."
             )
-        self._progress[job].clauses.append(data)
+        progress.clauses.append(data)
         self._queue.offer(job)
 
     def end(self, job: Job, port: str) -> None:
@@ -82,35 +90,46 @@ class PiperCodec(Stage):
         if (job := self._queue.take()) is None:
             return False
         progress = self._progress[job]
+        voice = progress.voice or self._voices.default
+        rate = voice.config.audio.sample_rate
         if progress.clauses:
-            job.emit("audio", Audio(self._next_chunk(progress, self._chunk(job)), self._rate))
+            # From here and not from the talker, so that they cannot be overtaken by their sound.
+            if not progress.decoded and (words := progress.clauses[0].words):
+                job.emit("words", Words(words))
+            if "audio" in job.wanted:
+                job.emit("audio", Audio(self._next_chunk(job, progress, voice), rate))
+            else:
+                progress.clauses.popleft()
             progress.emitted = True
         if progress.ended and not progress.clauses:
             if not progress.emitted:
                 # With nothing to say, the caller still needs the rate to write a file.
-                job.emit("audio", Audio(np.zeros(0, np.float32), self._rate))
+                job.emit("audio", Audio(np.zeros(0, np.float32), rate))
             job.finish()
         elif progress.clauses:
             self._queue.offer(job)
         return True
 
-    def _chunk(self, job: Job) -> int:
+    def _chunk(self, job: Job, frames_a_second: float) -> int:
         """As long as what the player still has, so it is late only if decoding is slower than playing."""
         repeats = job.playback.delivered - job.made if job.playback else 0  # after a crash, which nobody hears
-        frames = (job.slack + max(repeats, 0)) * self._rate / self._decoder.hop
+        frames = (job.slack + max(repeats, 0)) * frames_a_second
         return int(min(max(frames, self._options.first_chunk), self._options.max_chunk))
 
-    def _next_chunk(self, progress: _Decoding, chunk: int) -> Array:
-        clause = progress.clauses[0]
+    def _next_chunk(self, job: Job, progress: _Decoding, voice: Voice) -> Array:
+        clause, decoder, rate = progress.clauses[0], self._voices.loaded(voice), voice.config.audio.sample_rate
         frames = clause.values.shape[1]
-        stop = min(progress.decoded + chunk, frames)
-        samples = self._decoder.decode(clause.values, progress.decoded, stop)
+        stop = min(progress.decoded + self._chunk(job, rate / decoder.hop), frames)
+        samples = np.zeros(0, np.float32)
+        if frames:  # a break has none
+            samples = decoder.decode(clause.values, progress.decoded, stop, clause.speaker)
         progress.decoded = stop
         if stop == frames:
             progress.clauses.popleft()
             progress.decoded = 0
-            samples = np.pad(samples, (0, round(clause.pause * self._rate)))
-        return np.clip(samples * self._gain, -1, 1)
+            samples = np.pad(samples, (0, round(clause.pause * rate)))
+        louder: Array = samples * (self._options.gain or GAINS.get(voice.name, 1.0))
+        return louder.clip(-1, 1)
 
     def remove(self, job: Job) -> None:
         self._progress.pop(job, None)

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from ...payloads import Array
+from ...payloads import Array, Word
 
 
 class Latents(Struct, frozen=True):
@@ -11,3 +11,6 @@ class Latents(Struct, frozen=True):
     values: Array  # [channels, frames], float32
     voice: str  # another voice's codec would turn them into noise
     pause: float = 0  # seconds of silence that follow
+    source: str | None = None  # where the codec finds the voice, unless it is the graph's `model`
+    speaker: int = 0
+    words: list[Word] = []  # those that begin in it, if they are asked for

@@ -1,6 +1,7 @@
 """Runs the two halves of a voice on ONNX Runtime."""
 
 import numpy as np
+from onnxruntime import InferenceSession
 
 from ...loading.onnx_session import open_session
 from ...payloads import Array
@@ -16,7 +17,10 @@ class PhonemeEncoder:
         self._channels: int = self._session.get_outputs()[0].shape[1]
         self._scales = voice.config.inference
 
-    def encode(self, ids: list[int], seed: tuple[int, int], speed: float = 1, variation: float = 1) -> Array:
+    def encode(
+        self, ids: list[int], seed: tuple[int, int], speaker: int = 0, speed: float = 1, variation: float = 1
+    ) -> tuple[Array, Array]:
+        """Also gives the frames that each id lasts."""
         random = np.random.default_rng(seed)
         scales = (
             self._scales.noise_scale * variation,
@@ -32,8 +36,8 @@ class PhonemeEncoder:
             "scales": np.array(scales, np.float32),
             **dict(zip(onnx_split.NOISES, noises, strict=True)),
         }
-        latents: Array = self._session.run(None, inputs)[0][0]
-        return latents
+        latents, durations = self._session.run(None, inputs | _speaker(self._session, speaker))
+        return latents[0], durations.reshape(-1)
 
 
 class LatentDecoder:
@@ -46,9 +50,17 @@ class LatentDecoder:
         self._input: str = self._session.get_inputs()[0].name
         self.channels: int = self._session.get_inputs()[0].shape[1]
 
-    def decode(self, latents: Array, start: int, stop: int) -> Array:
+    def decode(self, latents: Array, start: int, stop: int, speaker: int = 0) -> Array:
         """The samples of frames `start` to `stop`, as a decode of all the frames would give them."""
         first = max(start - self._context, 0)
         window = np.ascontiguousarray(latents[None, :, first : stop + self._context])
-        samples: Array = self._session.run(None, {self._input: window})[0].reshape(-1)
+        samples: Array = self._session.run(None, {self._input: window} | _speaker(self._session, speaker))[0].reshape(
+            -1
+        )
         return samples[(start - first) * self.hop : (stop - first) * self.hop]
+
+
+def _speaker(session: InferenceSession, speaker: int) -> dict[str, Array]:
+    return {
+        each.name: np.array([speaker], np.int64) for each in session.get_inputs() if each.name == onnx_split.SPEAKER
+    }

@@ -12,6 +12,7 @@ from ...errors import SetupError
 
 # In the order in which the graph draws them.
 NOISES = ("duration_noise", "latent_noise")
+SPEAKER = "sid"  # an input of both halves, in a voice that has several
 
 
 def load(path: Path) -> ModelProto:
@@ -22,27 +23,31 @@ def load(path: Path) -> ModelProto:
     operators = [node.op_type for node in model.graph.node]
     inputs = {value.name for value in model.graph.input}
     if (
-        inputs != {"input", "input_lengths", "scales"}
+        inputs - {SPEAKER} != {"input", "input_lengths", "scales"}
+        or operators.count("Ceil") != 1
         or operators.count("RandomNormalLike") != len(NOISES)
         or "ConvTranspose" not in operators
     ):
-        raise SetupError(f"{path} is not a single-speaker Piper voice. Set `model` to one that is.")
+        raise SetupError(f"{path} is not a Piper voice. Set `model` to one that is.")
     return model
 
 
 def first_half(model: ModelProto) -> ModelProto:
-    """Phoneme ids to latents. Its noise comes from the inputs named in `NOISES`, so that a seed can decide it."""
+    """Phoneme ids to latents and each id's frames. Its noise comes from the inputs `NOISES`, so a seed decides it."""
     names = iter(NOISES)
     nodes: list[NodeProto] = []
     for node in model.graph.node:
         nodes += _given_noise(node, next(names)) if node.op_type == "RandomNormalLike" else [node]
     noises = [helper.make_tensor_value_info(name, TensorProto.FLOAT, [1, None, None]) for name in NOISES]
-    return _between(model, nodes, [*model.graph.input, *noises], [_latents(model)])
+    rounded = next(node.output[0] for node in nodes if node.op_type == "Ceil")
+    durations = helper.make_tensor_value_info(rounded, TensorProto.FLOAT, None)
+    return _between(model, nodes, [*model.graph.input, *noises], [_latents(model), durations])
 
 
 def second_half(model: ModelProto) -> ModelProto:
     """Latents to samples."""
-    return _between(model, model.graph.node, [_latents(model)], model.graph.output)
+    speaker = [value for value in model.graph.input if value.name == SPEAKER]
+    return _between(model, model.graph.node, [_latents(model), *speaker], model.graph.output)
 
 
 def receptive_field(half: ModelProto) -> tuple[int, int]:

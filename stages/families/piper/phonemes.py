@@ -1,31 +1,103 @@
-"""Text to phoneme ids. This is the only module that imports piper-tts, which is GPL-3.0."""
+"""Words to phoneme ids, and which ids are whose. This is the only module that imports piper-tts, which is GPL-3.0."""
 
 import json
+import re
+from difflib import SequenceMatcher
+from itertools import accumulate, groupby
+from typing import NamedTuple
 
+import numpy as np
 from piper import PiperConfig, PiperVoice
 
+from ...text.words import Word
 from .voice import Voice
 
 # Memory grows with the square of a run's length. Prose has about one phoneme a character, but digits have ten.
 MAX_PHONEMES = 400
 
+_NOT_SOUNDS = frozenset(" .!?,;:")
+_GIVEN = re.compile(r"\[\[(.*?)\]\]([.!?,;:]? ?)")
+_LETTER_A = re.compile(r"\bA\b(?![-'])")
+_LIKE_ROMAN = re.compile(r"\b[IVXL]{2,}\b")
+
+
+class Span(NamedTuple):
+    written: str
+    start: int  # in a run's ids
+    stop: int
+
+
+class Run(NamedTuple):
+    ids: list[int]
+    spans: list[Span]
+
 
 class Phonemizer:
     def __init__(self, voice: Voice) -> None:
         config = PiperConfig.from_dict(json.loads(voice.config_file.read_bytes()))
-        self._known = config.phoneme_id_map
+        self._known, self._english = config.phoneme_id_map, voice.family == "en"
         # Not an EspeakPhonemizer of our own: espeak-ng's state is global, and a second start in one process corrupts
         # it. Voices share one, behind a lock. This one never synthesises, so it needs no session.
         self._piper = PiperVoice(session=None, config=config)
 
-    def runs(self, clause: str) -> list[list[int]]:
-        """The ids of a clause: one run as a rule, none if it has no sound, and several if it is long when said."""
-        sentences = self._piper.phonemize(clause)
-        phonemes = [phoneme for sentence in sentences for phoneme in (" ", *sentence) if phoneme in self._known][1:]
-        runs = []
-        while len(phonemes) > MAX_PHONEMES:
-            spaces = (index for index in range(MAX_PHONEMES, MAX_PHONEMES // 2, -1) if phonemes[index - 1] == " ")
-            cut = next(spaces, MAX_PHONEMES)
-            runs.append(phonemes[:cut])
-            phonemes = phonemes[cut:]
-        return [self._piper.phonemes_to_ids(run) for run in (*runs, phonemes) if any(map(str.isalpha, run))]
+    def runs(self, words: list[Word], *, with_spans: bool) -> list[Run]:
+        """Of a clause: one run as a rule, none if it has no sound, and several if it is long when said."""
+        phonemes = self._phonemes(" ".join(self._for_espeak(word) + word.mark for word in words))
+        spans = self._spans(words, phonemes) if with_spans else []
+        runs, start = [], 0
+        while start < len(phonemes):
+            stop = start + MAX_PHONEMES
+            if stop < len(phonemes):
+                stop = next((at for at in range(stop, stop - MAX_PHONEMES // 2, -1) if phonemes[at - 1] == " "), stop)
+            if any(map(str.isalpha, run := phonemes[start:stop])):
+                # The ids are a start and a pad, then each phoneme's own with a pad, then an end.
+                places = list(accumulate((len(self._known[phoneme]) + 1 for phoneme in run), initial=2))
+                inside = [
+                    # A phoneme's sound begins in the pad before it.
+                    Span(written, places[first - start] - 1, places[min(last, stop) - start] - 1)
+                    for written, first, last in spans
+                    if start <= first < stop
+                ]
+                runs.append(Run(self._piper.phonemes_to_ids(run), inside))
+            start = stop
+        return runs
+
+    def _phonemes(self, text: str) -> list[str]:
+        """Piper takes [[phonemes]] too, but loses the mark and the space after them."""
+        *pairs, rest = _GIVEN.split(text)
+        phonemes: list[str] = []
+        for before, given, marks in zip(pairs[::3], pairs[1::3], pairs[2::3], strict=True):
+            # With a word in their place, so that an "a" or a "the" before them is not stressed.
+            said = self._espeak(f"{before} bob")
+            while said and said[-1] != " ":
+                said.pop()
+            phonemes += [*said, *given, *marks]
+        return [phoneme for phoneme in phonemes + self._espeak(rest) if phoneme in self._known]
+
+    def _espeak(self, text: str) -> list[str]:
+        return [phoneme for sentence in self._piper.phonemize(text) for phoneme in (" ", *sentence)][1:]
+
+    def _for_espeak(self, word: Word) -> str:
+        """It would take the A of a code for the article, and say "roman four" for IV."""
+        if not self._english or word.text.islower():
+            return word.text
+        text = _LIKE_ROMAN.sub(lambda letters: "-".join(letters[0]), word.text)
+        return text if text.isalpha() else _LETTER_A.sub("A-", text)
+
+    def _spans(self, words: list[Word], phonemes: list[str]) -> list[Span]:
+        """In phonemes. espeak joins and splits words as it likes, so each word's own phonemes are looked for."""
+        alone = [self._phonemes(self._for_espeak(word)) for word in words]
+        known = [phoneme for own in alone for phoneme in (*own, " ")]
+        # Where the two differ, a place in one lies in proportion in the other.
+        blocks = SequenceMatcher(None, known, phonemes, autojunk=False).get_matching_blocks()
+        pairs = [(0, 0), *((a + step, b + step) for a, b, size in blocks for step in (0, size))]
+        old, new = zip(*(list(same)[-1] for _, same in groupby(pairs, lambda pair: pair[0])), strict=True)
+        starts = list(accumulate((len(own) + 1 for own in alone[:-1]), initial=0))
+        cuts = [0, *np.interp(starts[1:], old, new).round().astype(int).tolist(), len(phonemes)]
+        spans = []
+        for word, start, stop in zip(words, cuts, cuts[1:], strict=False):
+            sounds = [at for at in range(start, stop) if phonemes[at] not in _NOT_SOUNDS]
+            if word.written:
+                first = sounds[0] if sounds else min(start, len(phonemes) - 1)
+                spans.append(Span(word.written, first, sounds[-1] + 1 if sounds else first))
+        return spans

@@ -3,21 +3,34 @@
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Any, ClassVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
+import numpy as np
 from msgspec import Meta
 
-from ...contract import Job, Role, Settings, Setup, Stage
-from ...job_queue import JobQueue
-from ...text.speakable import Speakable
+from ...contract import Job, Role, Setup
+from ...payloads import Word
+from ...text import words as text
+from ...text.clauses import Clause, Clauses
+from ...text.intake import TextIntake, TextJobs
+from ...text.locales import find_locale
+from ...text.settings import Entries, TextParams, check_lexicon
 from .latents import Latents
-from .voice import find_voice, pin_voice, piper_extra
+from .voice import Voice, pin_voice, piper_extra
+from .voices import VoiceOptions, Voices
 
-# Characters that a job may have waiting, and that one step reads of them, so that a book holds up no one.
-BACKLOG = 1024
+if TYPE_CHECKING:
+    from .phonemes import Run
 
 
-class PiperTalkerParams(Settings, frozen=True):
+class PiperTalkerOptions(VoiceOptions, frozen=True):
+    lexicon: Entries = {}
+
+    def __post_init__(self) -> None:
+        check_lexicon(self.lexicon)
+
+
+class PiperTalkerParams(TextParams, frozen=True):
     speed: Annotated[float, Meta(ge=0.25, le=4)] = 1
     variation: Annotated[float, Meta(ge=0, le=2)] = 1  # times the voice's own noise; at 0 the seed does not matter
     first_words: Annotated[int, Meta(ge=0)] = 5  # about the most words in the first clause; 0 waits for a sentence
@@ -26,109 +39,88 @@ class PiperTalkerParams(Settings, frozen=True):
 
 @dataclass
 class Utterance:
-    """One job's text on its way: unread, then in clauses, then in runs of phoneme ids."""
+    """One job's words on their way: in clauses, then in runs of phoneme ids."""
 
-    speakable: Speakable
-    unread: deque[str] = field(default_factory=deque)
-    backlog: int = 0  # characters in `unread`
-    ended: bool = False
-    clauses: deque[str] = field(default_factory=deque)
-    runs: deque[tuple[list[int], bool]] = field(default_factory=deque)  # and whether each ends a sentence
+    voice: Voice
+    speaker: int
+    gathering: Clauses
+    clauses: deque[Clause] = field(default_factory=deque)
+    runs: deque[tuple["Run | None", float]] = field(default_factory=deque)  # and the pause after each
     spoken: int = 0  # runs
-
-    @property
-    def has_speech(self) -> bool:
-        return bool(self.clauses or self.runs)
-
-    @property
-    def is_over(self) -> bool:
-        return self.ended and not self.unread and not self.has_speech
-
-    def read(self) -> None:
-        """Read on to the next clause, or for one step's share."""
-        stop = max(self.backlog - BACKLOG, 0)
-        while self.backlog > stop and not self.has_speech:
-            piece = self.unread.popleft()
-            self.backlog -= len(piece)
-            self.clauses += self.speakable.feed(piece)
-        if self.ended and not self.unread:
-            self.clauses += self.speakable.end()
+    samples: int = 0  # that they stand for
 
 
-class PiperTalker(Stage):
-    inputs: ClassVar[Mapping[str, Any]] = {"text": str}
+class PiperTalker(TextJobs):
     outputs: ClassVar[Mapping[str, Any]] = {"frames": Latents}
+    Options = PiperTalkerOptions
     Params = PiperTalkerParams
     role = Role.READS_ALOUD
     needs_model = True
     pin_model = staticmethod(pin_voice)
-    resumable = True
-    reads_prompt = False
 
     def __init__(self, setup: Setup) -> None:
         with piper_extra():
             from .networks import PhonemeEncoder
             from .phonemes import Phonemizer
 
-        self._voice = find_voice(setup.model)
-        self._phonemizer = Phonemizer(self._voice)
-        self._encoder = PhonemeEncoder(self._voice, setup.threads)
+        def load(voice: Voice) -> tuple[Phonemizer, PhonemeEncoder]:
+            phonemizer, encoder = Phonemizer(voice), PhonemeEncoder(voice, setup.threads)
+            # The first call loads espeak's dictionary and sizes the runtime's buffers. No request should pay for that.
+            for run in phonemizer.runs([text.Word("1, 2, 3, 4, 5, 6", ".")], with_spans=False):
+                encoder.encode(run.ids, (0, 0))
+            return phonemizer, encoder
+
+        self._voices = Voices(setup, load)
+        super().__init__(setup, frozenset.intersection(*(frozenset(v.config.phoneme_id_map) for v in self._voices.all)))
+        self.warm_up(find_locale(self._voices.default.locale))
         self._utterances: dict[Job, Utterance] = {}
-        self._queue = JobQueue()
-        # The first call loads espeak's dictionary and sizes the runtime's buffers. No request should pay for that.
-        for ids in self._phonemizer.runs("1, 2, 3, 4, 5, 6."):
-            self._encoder.encode(ids, (0, 0))
 
     def voices(self) -> list[str]:
-        return self._voice.names
+        return self._voices.names
 
     def add(self, job: Job) -> None:
-        self._voice.check(job.request)
-        self._utterances[job] = Utterance(Speakable(job.params.first_words, english=self._voice.family == "en"))
+        voice, speaker = self._voices.choose(job.request)
+        self.open(job, find_locale(voice.locale))
+        self._utterances[job] = Utterance(voice, speaker, Clauses(job.params.first_words))
 
-    def wants_input(self, job: Job) -> bool:
-        return self._utterances[job].backlog < BACKLOG
-
-    def receive(self, job: Job, port: str, data: str) -> None:
+    def work(self, job: Job, intake: TextIntake) -> bool:
         utterance = self._utterances[job]
-        utterance.unread += (data[start : start + BACKLOG] for start in range(0, len(data), BACKLOG))
-        utterance.backlog += len(data)
-        self._queue.offer(job)
-
-    def end(self, job: Job, port: str) -> None:
-        self._utterances[job].ended = True
-        self._queue.offer(job)
-
-    def step(self) -> bool:
-        if (job := self._queue.take()) is None:
-            return False
-        utterance = self._utterances[job]
-        try:
-            utterance.read()
-            if utterance.has_speech:
-                self._speak(job, utterance)
-        except Exception as error:  # one job's text must not fail the others
-            job.fail(error)
-        if utterance.is_over:
-            job.finish()
-        elif utterance.unread or utterance.has_speech:
-            self._queue.offer(job)
-        return True
-
-    def _speak(self, job: Job, utterance: Utterance) -> None:
-        if not utterance.runs:
-            clause = utterance.clauses.popleft()
-            runs = self._phonemizer.runs(clause)
-            utterance.runs += ((ids, ids is runs[-1] and clause[-1] in ".!?") for ids in runs)
+        if not utterance.clauses and not utterance.runs:
+            utterance.clauses += (clause for word in intake.read() for clause in utterance.gathering.add(word))
+        if utterance.clauses and not utterance.runs:
+            self._phonemize(job, utterance, utterance.clauses.popleft())
         if utterance.runs:
-            params: PiperTalkerParams = job.params
-            ids, ends_sentence = utterance.runs.popleft()
-            values = self._encoder.encode(ids, (job.seed, utterance.spoken), params.speed, params.variation)
+            self._speak(job, utterance, *utterance.runs.popleft())
+        elif (
+            intake.is_read and not (utterance.clauses or utterance.samples) and utterance.voice != self._voices.default
+        ):
+            self._speak(job, utterance, None, 0)  # so that the codec gives this voice's rate
+        return bool(utterance.clauses or utterance.runs) or self.go_on(job)
+
+    def _phonemize(self, job: Job, utterance: Utterance, clause: Clause) -> None:
+        phonemizer, _ = self._voices.loaded(utterance.voice)
+        runs = phonemizer.runs(clause.words, with_spans=job.timed) if clause.words else []
+        pause = job.params.sentence_pause * clause.ends_sentence if clause.pause is None else clause.pause
+        utterance.runs += ((run, pause if run is runs[-1] else 0) for run in runs)
+        if clause.pause and not runs:
+            utterance.runs.append((None, pause))
+
+    def _speak(self, job: Job, utterance: Utterance, run: "Run | None", pause: float) -> None:
+        voice, params = utterance.voice, job.params
+        hop, rate = voice.config.hop_length, voice.config.audio.sample_rate
+        values, words = np.zeros((0, 0), np.float32), []
+        if run:
+            _, encoder = self._voices.loaded(voice)
+            seed = job.seed, utterance.spoken
+            values, frames = encoder.encode(run.ids, seed, utterance.speaker, params.speed, params.variation)
             utterance.spoken += 1
-            pause, config = params.sentence_pause if ends_sentence else 0.0, self._voice.config
-            job.made += values.shape[1] * config.hop_length / config.audio.sample_rate + pause
-            job.emit("frames", Latents(values, self._voice.name, pause))
+            times = ((utterance.samples + hop * np.cumsum([0, *frames], dtype=np.int64)) / rate).round(3).tolist()
+            words = [Word(span.written, times[span.start], times[span.stop]) for span in run.spans]
+        utterance.samples += values.shape[1] * hop + round(pause * rate)
+        job.made = utterance.samples / rate
+        source = None if voice == self._voices.default else voice.source
+        job.emit("frames", Latents(values, voice.name, pause, source, utterance.speaker, words))
 
     def remove(self, job: Job) -> None:
+        super().remove(job)
         self._utterances.pop(job, None)
-        self._queue.forget(job)

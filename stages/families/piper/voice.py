@@ -1,17 +1,16 @@
-"""Finds a Piper voice's two files, reads its config, and says which requests it can serve."""
+"""Finds a Piper voice's two files, and reads its config."""
 
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
 from msgspec import Struct
 
-from ...errors import RequestError, SetupError
+from ...errors import SetupError
 from ...loading.hub import find_file, is_hub_name, pin, split_revision
-from ...request import Request
 
 REPOSITORY = "rhasspy/piper-voices"
 DEFAULT_VOICE = "en_US-ljspeech-medium"
@@ -47,6 +46,7 @@ class Config(Struct):
     num_symbols: int
     num_speakers: int
     phoneme_id_map: dict[str, list[int]]
+    speaker_id_map: dict[str, int] = {}
     language: Language = msgspec.field(default_factory=Language)
     hop_length: int = 256  # samples a frame
     inference: Inference = msgspec.field(default_factory=Inference)
@@ -58,7 +58,8 @@ class Voice:
     name: str
     graph: Path
     config_file: Path
-    config: Config
+    config: Config = field(compare=False)
+    source: str = field(compare=False)  # what `find_voice` takes to find the same files
 
     @property
     def locale(self) -> str:
@@ -73,35 +74,38 @@ class Voice:
         parts = _NAME.fullmatch(self.name)
         return [parts["speaker"], self.name] if parts else [self.name]
 
-    def check(self, request: Request) -> None:
-        """Refuse a request for a voice or a language other than this one."""
+    @property
+    def languages(self) -> list[str]:
         language = self.config.language
-        languages = [self.family, self.locale, language.name_english, language.name_native, "auto"]
-        _choose("voice", request.voice, self.names)
-        _choose("language", request.language, languages)
+        return [name for name in (self.family, self.locale, language.name_english, language.name_native) if name]
 
-
-def _choose(what: str, asked: str | None, choices: list[str]) -> None:
-    valid = {choice.casefold().replace("_", "-"): choice for choice in choices if choice}
-    if asked is not None and asked.casefold().replace("_", "-") not in valid:
-        raise RequestError(
-            f"there is no {what} {asked!r} here. Choose from: {', '.join(valid.values())}. "
-            "For another, set the graph's `model` to another Piper voice."
-        )
+    @property
+    def speakers(self) -> dict[str, int]:
+        """Empty for a voice that has only one."""
+        count = self.config.num_speakers
+        return {} if count == 1 else self.config.speaker_id_map or {str(index): index for index in range(count)}
 
 
 def find_voice(model: str | None) -> Voice:
     """`model` is an .onnx file, or a hub name or a folder, which may be followed by /VOICE and @REVISION."""
-    name, graph, config_file = _locate(pin_voice(model or REPOSITORY))
+    name, graph, config_file = _locate(source := pin_voice(model or REPOSITORY))
     try:
         config = msgspec.json.decode(config_file.read_bytes(), type=Config)
     except (OSError, msgspec.DecodeError) as error:
         raise SetupError(f"{config_file} is not the config of a Piper voice ({error}). {_ADVICE}") from error
-    if config.num_speakers > 1:
-        raise SetupError(f"voice '{name}' has {config.num_speakers} speakers. Choose a voice with a single speaker.")
     if config.phoneme_type != "espeak":
         raise SetupError(f"voice '{name}' reads '{config.phoneme_type}' phonemes. Choose one that reads espeak's.")
-    return Voice(name, graph, config_file, config)
+    return Voice(name, graph, config_file, config, source)
+
+
+def beside(model: str, name: str) -> str:
+    """A bare name stands for a voice of the same hub repository or folder as `model`, at the same revision."""
+    if "/" in name:
+        return name
+    if model.endswith(".onnx"):
+        return str(Path(model).with_name(name))
+    source, revision = split_revision(_source_and_name(model)[0])
+    return f"{source}/{name}@{revision}" if revision else f"{source}/{name}"
 
 
 def pin_voice(model: str) -> str:

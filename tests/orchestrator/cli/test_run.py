@@ -11,6 +11,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
+import psutil
 import pytest
 import soundfile
 from support.running import COMMAND, cli, results_in, toy_graph, until
@@ -21,6 +22,8 @@ from omni_orchestrate.cli.arguments import AUDIO_FORMATS, make_parser
 from omni_orchestrate.cli.output_folder import OutputFolder
 from omni_orchestrate.cli.run import BatchRun
 from omni_orchestrate.graph.graph import Graph
+from omni_orchestrate.spill import Spill
+from omni_orchestrate.stages import Audio
 from omni_orchestrate.trace import TraceFile
 
 
@@ -172,7 +175,7 @@ def test_a_request_that_is_cut_short_leaves_none_of_its_sounds_and_a_finished_on
             folder.write(two_sounds("cut"))
     assert len(list(tmp_path.glob("cut*"))) == (0 if fault is OSError else 2)
     with closing(OutputFolder(tmp_path, exclusive=True)) as folder:
-        assert folder.foreign_sound("cut", ["pre/view"]) is None
+        assert folder.foreign_file("cut", ["pre/view"]) is None
         folder.forget_unfinished()
     assert {path.name for path in tmp_path.iterdir()} == {"results.jsonl", "done.wav", "done~pre%2Fview.wav"}
 
@@ -217,7 +220,7 @@ def test_a_result_that_is_cut_short_as_it_replaces_another_is_never_taken_for_th
         with patch.object(folder, "_append", die), pytest.raises(fault):
             folder.write(two_sounds("a.b"), request="new")
     with closing(OutputFolder(tmp_path, exclusive=True, audio_format="mp3")) as folder:
-        assert folder.foreign_sound("a.b", ["pre/view"]) is None
+        assert folder.foreign_file("a.b", ["pre/view"]) is None
         folder.forget_unfinished()
     assert [record["request"] for record in results_in(tmp_path)] == ["new"] * line_was_written
     sounds = {path.name for path in tmp_path.iterdir()} - {"results.jsonl"}
@@ -268,3 +271,36 @@ def test_bad_usage_exits_with_2(tmp_path, arguments, cause):
     assert (done.returncode, done.stdout) == (2, "")
     assert cause in done.stderr
     assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize("format", ["wav", "flac"])
+def test_a_long_sound_is_never_whole_in_memory(tmp_path, format):
+    def grown():
+        return psutil.Process().memory_info().rss - before
+
+    piece = np.sin(np.arange(100_000, dtype=np.float32))
+    Result(id="", audio=piece, sample_rate=8000).save(tmp_path / f"warm.{format}")
+    spill, before, peaks = Spill(tmp_path), psutil.Process().memory_info().rss, []
+    for _ in range(300):  # 120 MB
+        spill.add(Audio(piece.copy(), 8000))
+        peaks.append(grown())
+    result = Result(id="", audio=spill.whole().samples, sample_rate=8000)
+    result.save(tmp_path / f"long.{format}")
+    assert max(*peaks, grown()) < 40e6
+    assert soundfile.info(tmp_path / f"long.{format}").frames == 300 * len(piece)
+    np.testing.assert_allclose(soundfile.read(tmp_path / f"long.{format}", start=-len(piece))[0], piece, atol=1e-4)
+
+
+def test_a_full_disk_spares_the_result_that_was_to_be_replaced_and_a_foreign_file_is_seen(tmp_path):
+    with closing(OutputFolder(tmp_path, exclusive=True)) as folder:
+        folder.write(two_sounds("a"), request="old")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    with closing(OutputFolder(tmp_path, exclusive=True, subtitles="srt")) as folder:
+        with (
+            patch("omni_orchestrate.cli.output_folder.write_audio", side_effect=[None, OSError]),
+            pytest.raises(OSError),
+        ):
+            folder.write(two_sounds("a"), request="new")
+        assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+        (tmp_path / "a.srt").write_text("the user's own")
+        assert folder.foreign_file("a", ["pre/view"]) == tmp_path / "a.srt"

@@ -217,3 +217,11 @@ print(*sys.modules)
     imported = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert "omni_orchestrate.cli" in imported
     assert not unwanted.intersection(imported)
+
+
+def test_an_output_with_a_question_mark_goes_with_its_port():
+    assert list(Graph.load("piper_tts").outputs) == ["audio", "words"]
+    other = Graph.load(
+        "piper_tts", {"stages.talker.uses": "talker", "stages.codec.uses": "codec", "stages.talker.params": {}}
+    )
+    assert list(other.outputs) == other.default_outputs == ["audio"]

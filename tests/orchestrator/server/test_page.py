@@ -299,3 +299,14 @@ def test_the_page_follows_a_server_that_loads_stops_and_returns_with_a_key_and_a
         assert "too long" in text_of(page, ".model footer")
         answer_to(page, "word " * 11)
         assert "only 10 fit" in text_of(page, "#problem") and answer_to(page, "d") == "b+c+d"
+
+
+def test_the_page_lights_each_word_as_it_is_spoken(cluster, page, tmp_path):
+    text = "Wonderful, <b>said</b> everybody: $3.50 出口"
+    watch = "new MutationObserver(() => lit.add(document.querySelector('mark')?.textContent))"
+    with Server(tmp_path, "piper_tts") as server:
+        page.goto(server.url)
+        page.evaluate(f"window.lit = new Set(); {watch}.observe(document.body, {{ childList: true, subtree: true }})")
+        assert answer_to(page, text) == text
+    assert page.evaluate("[...lit].filter(Boolean)") == ["Wonderful,", "said", "everybody:", "$3.50"]
+    assert not page.locator("mark").count() and "left out" in text_of(page, ".model footer")

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import json
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -173,3 +174,20 @@ def test_embed_puts_texts_of_like_meaning_closest(cluster, tmp_path):
     cat, kitten, rates = (np.array(item.embedding) for item in reply.data)
     assert cat @ cat == pytest.approx(1, abs=1e-5) and cat @ kitten > cat @ rates + 0.3
     assert reply.usage.prompt_tokens > 10
+
+
+def test_word_times_follow_the_routes_speed_and_what_is_left_out_is_reported(piper):
+    def post(**fields):
+        body = {"input": "SQL costs $5 出口.", "seed": 1, "response_format": "pcm", "word_timestamps": True}
+        return piper.http.post("/v1/audio/speech", json=body | fields)
+
+    slow, fast = post().json(), post(speed=2).json()
+    assert [word["text"] for word in slow["words"]] == ["SQL", "costs", "$5"] and "出口" in slow["warnings"][0]
+    assert [2 * word["end"] for word in fast["words"]] == pytest.approx([w["end"] for w in slow["words"]], abs=0.002)
+    assert len(base64.b64decode(fast["audio"])) / 48000 == pytest.approx(fast["duration"], abs=1e-3)
+    events = [json.loads(line[6:]) for line in post(speed=2, stream_format="sse").text.split("\n\n") if line]
+    assert (events[0]["words"], events[-1]["warnings"]) == (fast["words"], slow["warnings"])
+    assert json.loads(post(word_timestamps=False, stream=False).headers["x-warnings"]) == slow["warnings"]
+    longer = post(params={"talker": {"lexicon": {"SQL": "structured query language, as they say"}}}).json()
+    assert longer["words"][0]["end"] > slow["words"][0]["end"] + 0.5
+    assert post(input="<speak>Hi</s>").status_code == 400

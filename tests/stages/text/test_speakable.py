@@ -6,8 +6,26 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from omni_orchestrate.stages.text.clauses import MAX_CLAUSE
-from omni_orchestrate.stages.text.speakable import Speakable
+from omni_orchestrate.stages.text.clauses import MAX_CLAUSE, Clauses
+from omni_orchestrate.stages.text.locales import find_locale
+from omni_orchestrate.stages.text.reader import Reader
+
+
+class Speakable:
+    def __init__(self, first_words, english=True, **settings):
+        self.reader, self.gathering = (
+            Reader(find_locale("en-US" if english else "fr"), **settings),
+            Clauses(first_words),
+        )
+
+    def feed(self, piece):
+        return self.gather(self.reader.feed(piece))
+
+    def end(self):
+        return self.gather(self.reader.end())
+
+    def gather(self, words):
+        return [clause.text for word in words for clause in self.gathering.add(word)]
 
 
 def clauses(*pieces, first_words=0, english=True):
@@ -22,8 +40,8 @@ SAID = {
     "**Title**\nSome text": "Title, Some text.",
     "A line that was\nwrapped.\r\n\r\nNext": "A line that was wrapped.|Next.",
     "Pack:\n- a hat\n  * [x] a towel\n\n---\n": "Pack.|a hat.|a towel.",
-    "1. **Rest**: sleep well.\n2) Eat": "1, Rest: sleep well.|2, Eat.",
-    "| Name | Age |\n|:--|--:|\n|Ann|30|\n": "Name, Age.|Ann, 30.",
+    "1. **Rest**: sleep well.\n2) Eat": "one, Rest: sleep well.|two, Eat.",
+    "| Name | Age |\n|:--|--:|\n|Ann|30|\n": "Name, Age.|Ann, thirty.",
     '> She said, "go." Then left.': "She said, go.|Then left.",
     'See [the docs](https://a.org/x_(y) "A title") and ![a cat](cat.png).': "See the docs and a cat.",
     "It is true[1].<br>Salt &amp; <b>pepper</b>": "It is true.|Salt and pepper.",
@@ -33,20 +51,32 @@ SAID = {
     f"At https://example.com/{'a/' * 300} now.": "At example dot com now.",
     "Write to jo.doe@mail.org.": "Write to jo dot doe at mail dot org.",
     "Great 😀! I ❤️ it 👩‍👩‍👧.": "Great!|I it.",
-    "It is $3.50, $1 or £0.01.": "It is 3 dollars and 50 cents, 1 dollar or 1 penny.",
-    "They won $2.5 million, €3bn and $1999.": "They won 2.5 million dollars, 3 billion euros and 1,999 dollars.",
-    "From $5-$10 each": "From 5 dollars to 10 dollars each.",
+    "It is $3.50, $1 or £0.01.": "It is three dollars and fifty cents, one dollar or one penny.",
+    "Won $2.5 million, €3bn.": "Won two point five million dollars, three billion euros.",
+    "$1999": "one thousand nine hundred ninety-nine dollars.",
+    "From $5-$10 each": "From five to ten dollars each.",
     "Dr. Lee met Mr. J. K. Smith on Elm St. They sat.": "Doctor Lee met Mister J K Smith on Elm Street.|They sat.",
-    "The U.S. Army, e.g. in St. Louis, at 5 p.m. It is.": "The U-S Army, for example in Saint Louis, at 5 P-M.|It is.",
-    "It is about 12,000 km.": "It is about 12,000 kilometers.",
-    "Figs, pears, etc. are No. 1. No. Stop.": "Figs, pears, et cetera are number 1.|No.|Stop.",
-    "Pi is 3.14, up .5% or 7-9%.": "Pi is 3.14, up 0.5 percent or 7 to 9 percent.",
-    "It was -5°C, 1 km or 20km off.": "It was minus 5 degrees Celsius, 1 kilometer or 20 kilometers off.",
-    "World War II, 1939–1945, not the 1990s or 2005.": "World War 2, 19 39 to 19 45, not the 19 nineties or 2005.",
-    "At 3:05, 2 * 3 - 1 = 5.": "At 3 oh 5, 2 times 3 minus 1 equals 5.",
+    "The U.S. Army, e.g. in St. Louis": "The U-S Army, for example in Saint Louis.",
+    "At 5 p.m. It is.": "At five P-M.|It is.",
+    "It is about 12,000 km.": "It is about twelve thousand kilometers.",
+    "Figs, pears, etc. are No. 1. No. Stop.": "Figs, pears, et cetera are number one.|No.|Stop.",
+    "Pi is 3.14, up .5% or 7-9%.": "Pi is three point one four, up zero point five percent or seven to nine percent.",
+    "It was -5°C, 1 km or 20km off.": "It was minus five degrees Celsius, one kilometer or twenty kilometers off.",
+    "World War II, 1939–1945": "World War two, nineteen thirty-nine to nineteen forty-five.",
+    "Not the 1990s or 2005.": "Not the nineteen nineties or two thousand five.",
+    "At 3:05, 2 * 3 - 1 = 5.": "At three oh five, two times three minus one equals five.",
     "Wait—no (not yet) - go... now": "Wait, no, not yet, go, now.",
     "He\x00llo\x1b \ud800wor\udfffld.": "Hello world.",
     "Say [[h@loU]].": "Say h at loU.",
+    "<think>A plan.\n\nMore.</think>Hi <THINK>hm</THINK>there.": "Hi there.",
+    '<p class="a b">One</p><ul><li>two<!-- no --></li></ul><script>x()</script>3': "One.|two.|three.",
+    '<a href="/x">Go</a> <my-tag/>on': "Go on.",
+    "If a <b and c> d, use List<String>.": "If a b and c d, use List String.",
+    "The `<think>` tag": "The think tag.",
+    "```\n<script>\n```\nNext": "Code omitted.|Next.",
+    "Add π and 5 ₽.": "Add pi and five ruble.",
+    "Call (312) 555-0147 24 hours": "Call three one two, five five five, zero one four seven twenty-four hours.",
+    "Size XL, I am sure": "Size XL, I am sure.",
 }
 
 
@@ -95,6 +125,33 @@ def test_no_first_cut_keeps_a_sentence_whole():
 
 
 FRAGMENTS = [word for text in SAID for word in text.split(" ")] + ["\n", "\n\n", " ", " ", "```", "x" * 199]
+FRAGMENTS += [
+    "+44",
+    "20",
+    "7946",
+    "Feb.",
+    "9",
+    "Sun",
+    "-",
+    "1/2",
+    "km",
+    "USD",
+    "I",
+    "Henry",
+    "OR",
+    "97205",
+    "SW1A",
+    "1AA",
+    "am",
+    "ft.",
+    "出口。",
+    "٣",
+    "½",
+    "<b",
+    "</b>",
+    "<!--",
+    "-->",
+]
 TEXTS = st.lists(
     st.tuples(st.sampled_from(FRAGMENTS) | st.text(st.characters(), max_size=5), st.sampled_from([" ", " ", ""])),
     max_size=40,
@@ -111,9 +168,11 @@ def test_clauses_are_the_same_wherever_the_pieces_were_cut(text, places, first_w
     assert all(clause.isprintable() and 1 < len(clause) <= MAX_CLAUSE for clause in whole)
 
 
-@pytest.mark.parametrize("unit", ["a", "word ", "9", "$1,000", "a%", "[a](b)", "a*_`", "ﷺ", "1.", "Dr. ", "你好"])
+@pytest.mark.parametrize(
+    "unit", ["a", "word ", "9", "$1,000", "a%", "[a](b)", "a*_`", "ﷺ", "1.", "Dr. ", "你好", "12 ", "<a b="]
+)
 def test_endless_text_flows_in_capped_clauses_and_is_not_kept(unit):
-    speakable = Speakable(first_words=0)
+    speakable = Speakable(first_words=0, any_script=True)
     released = speakable.feed(unit * (20_000 // len(unit)))
     assert max(map(len, released)) <= MAX_CLAUSE
     assert len(speakable.end()) <= len(released) / 10

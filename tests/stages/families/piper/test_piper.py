@@ -9,6 +9,7 @@ import pytest
 from piper import PiperVoice, SynthesisConfig
 from support.harness import build, outcome, pieces, playing, run, start, whole
 from support.listening import transcribe, word_error_rate
+from support.tiny_piper import make_choir
 
 from omni_orchestrate.stages import Request, RequestError, SetupError
 from omni_orchestrate.stages.families.piper.codec import PiperCodec
@@ -141,7 +142,7 @@ def stage_and_input(request):
 
 
 def progress(stage, *jobs):
-    (port,) = stage.outputs
+    (port,) = stage.outputs.keys() - stage.on_request
     return [len(pieces(job, port)) for job in jobs]
 
 
@@ -185,7 +186,7 @@ def test_nothing_to_say_gives_empty_audio_with_its_rate(talker, codec, texts):
 
 
 def test_a_short_clause_that_is_long_when_said_is_split(talker):
-    frames = latents(talker, "777 " * 20, first_words=0)
+    frames = latents(talker, "777 " * 20, first_words=0, normalize=False)
     assert [clause.pause for clause in frames] == [0, 0.2]
 
 
@@ -228,14 +229,12 @@ def test_a_voice_is_found_on_the_hub_in_a_folder_or_as_a_file(voice, tmp_path):
 
 
 def test_a_bad_voice_says_what_is_wrong(voice, tmp_path):
-    copy_voice(voice, tmp_path, "choir", num_speakers=4)
     copy_voice(voice, tmp_path, "pinyin", phoneme_type="pinyin")
     copy_voice(voice, tmp_path, "garbled", audio=None)
     cut = copy_voice(voice, tmp_path, "cut")
     cut.unlink()
     cut.write_bytes(voice.graph.read_bytes()[:1000])
     causes = {
-        tmp_path / "choir": "4 speakers",
         tmp_path / "pinyin": "'pinyin' phonemes",
         tmp_path / "garbled": "not the config of a Piper voice",
         tmp_path / "cut": "not an ONNX file",
@@ -269,3 +268,67 @@ def test_whisper_hears_the_words_and_not_the_markup(talker, codec):
     audio = sound(codec, latents(talker, "**The ticket** to the [museum](https://a.org) costs $3.50 on Monday 🎉."))
     heard = transcribe(audio.samples, audio.sample_rate)
     assert word_error_rate(["The ticket to the museum costs $3.50 on Monday."], [heard]) == 0
+
+
+def words_and_sound(talker, codec, text, **params):
+    job = through(codec, latents(talker, text, timed=True, **params))
+    return whole(job, "words").words, whole(job, "audio").samples, job
+
+
+@pytest.mark.parametrize("speed", [1, 2])
+def test_each_written_word_is_timed_before_its_sound_and_changes_none_of_it(talker, codec, speed):
+    text = "In the **house**, Dr. Lee paid $3.50. Good!"
+    words, samples, job = words_and_sound(talker, codec, text, speed=speed, sentence_pause=1)
+    assert [word.text for word in words] == text.split()
+    times = [time for word in words for time in (word.start, word.end)]
+    assert times == sorted(times) and all(word.end > word.start for word in words)
+    assert max(words, key=lambda word: word.end - word.start).text == "$3.50."
+
+    def loudness(start, end):
+        return samples[int(start * 22050) : int(end * 22050)].std()
+
+    assert min(loudness(word.start, word.end) for word in words) > 0.01 > loudness(times[-3] + 0.25, times[-2] - 0.1)
+    made = 0
+    for _, action in job.outbox[:-1]:
+        if action.port == "words":
+            assert action.data.words[0].start >= made / 22050
+        else:
+            made += len(action.data.samples)
+    untimed = sound(codec, latents(talker, text, speed=speed, sentence_pause=1))
+    np.testing.assert_array_equal(samples, untimed.samples)
+
+
+def test_a_break_is_that_much_silence_and_phonemes_are_said(talker, codec):
+    text = '<speak><break time="1s"/>An <phoneme ph="ˈɛlɪfənt">fruit</phoneme>.<break time="2s"/> Go.</speak>'
+    words, samples, _ = words_and_sound(talker, codec, text, own_text=True, sentence_pause=0)
+    assert [word.text for word in words] == ["An", "fruit.", "Go."]
+    assert not samples[:22050].any() and words[0].start >= 1 and 2 < words[2].start - words[1].end < 2.5
+    assert "elephant" in transcribe(samples, 22050).lower()
+
+
+@pytest.mark.parametrize("text", ["8675309142" * 12, "abracadabra" * 18], ids=["digits", "letters"])
+def test_a_long_word_is_said_to_its_end(talker, codec, text):
+    words, samples, _ = words_and_sound(talker, codec, text)
+    _, third, _ = words_and_sound(talker, codec, text[: len(text) // 3])
+    assert "".join(word.text for word in words) == text
+    assert len(samples) / len(third) == pytest.approx(3, abs=0.45)
+
+
+def test_voices_are_chosen_by_the_request_and_loaded_within_their_bound(voice, talker, codec, tmp_path):
+    choir = make_choir(tmp_path, voice)
+    several = build(PiperTalker, "rhasspy/piper-voices", voices=["en_US-john-medium", str(choir)], loaded_voices=1)
+    assert several.voices()[:4] == ["ljspeech", NAME, "john", "en_US-john-medium"]
+    plain = {"variation": 0, "sentence_pause": 0}
+    for name, model, speaker, gain in [
+        ("John", find_voice("rhasspy/piper-voices/en_US-john-medium").graph, None, 2),
+        ("choir/tenor", choir, 2, 1),
+        ("bass", choir, 1, 1),
+        (None, voice.graph, None, 1.3),
+    ]:
+        config = SynthesisConfig(speaker_id=speaker, noise_scale=0, noise_w_scale=0, normalize_audio=False)
+        (expected,) = PiperVoice.load(model).synthesize("Good day.", config)
+        audio = sound(codec, latents(several, "Good day.", request=Request(voice=name), **plain))
+        assert audio.sample_rate == expected.sample_rate
+        np.testing.assert_allclose(audio.samples, (gain * expected.audio_float_array).clip(-1, 1), atol=2e-4)
+        assert several._voices.loaded.cache_info().currsize == 1
+    assert sound(codec, latents(several, "", request=Request(voice="choir"))).sample_rate == 16000

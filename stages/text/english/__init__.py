@@ -1,0 +1,1 @@
+"""How English says what it writes in short: numbers, dates, amounts, codes and abbreviations."""

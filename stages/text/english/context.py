@@ -1,0 +1,92 @@
+"""What a rule sees of the words around a token, and what it answers."""
+
+from collections.abc import Container, Sequence
+from typing import Literal, NamedTuple
+
+from ..locales import VoiceLocale
+from ..words import Token
+from .function_words import FUNCTION_WORDS
+from .numbers import Numbers
+from .tables import words
+
+WINDOW = 10  # the tokens before, in the same sentence, that a rule can see
+
+Kind = Literal["", "number", "fraction", "digits", "money", "unit", "time", "weekday", "month", "date", "region"]
+
+_PLURALS = words("people men women children feet teeth staff fish sheep percent per")
+_NOT_PLURALS = words("its thus plus less unless perhaps always across yes sometimes")
+
+
+class Undecided(Exception):
+    """A rule needs a token that has not been written yet. It is asked again when there is one more."""
+
+
+class Said(NamedTuple):
+    text: str
+    kind: Kind = ""  # for the rules of later tokens
+    mark: str | None = None  # in place of the token's own
+    binds: bool = False  # it belongs with the next word
+    more: int = 0  # the tokens after it that belong to the same telephone number or code
+
+
+class Past(NamedTuple):
+    text: str = ""
+    mark: str = ""
+    kind: Kind = ""
+    more: int = 0
+
+
+class Context:
+    """A rule looks ahead only when it must, since the voice waits while it does."""
+
+    def __init__(self, locale: VoiceLocale, before: Sequence[Past], tokens: Sequence[Token]) -> None:
+        self.locale, self.before, self._tokens = locale, before, tokens
+        self.numbers = Numbers(locale.british)
+        self.token = tokens[0]
+        self.text, self.mark = self.token.text, self.token.mark
+        self.last = self.back(1)
+        self.previous = Past() if self.last.mark else self.last  # only if no mark stands between
+
+    def back(self, count: int) -> Past:
+        return self.before[-count] if count <= len(self.before) else Past()
+
+    def ahead(self, count: int = 1) -> Token:
+        """Across any mark. It is empty past a pause in the layout, such as the end of the text."""
+        for index in range(1, count + 1):
+            if index >= len(self._tokens):
+                raise Undecided
+            if not self._tokens[index].text:
+                break
+        return self._tokens[index]
+
+    @property
+    def following(self) -> str:
+        """The next token, unless a mark stands between."""
+        return "" if self.mark or self.token.closes else self.ahead().text
+
+    @property
+    def after_dot(self) -> str:
+        """The next token, where this one's full stop may be that of an abbreviation."""
+        return self.ahead().text if self.mark == "." else self.following
+
+    def follows(self, cues: Container[str], within: int = 1) -> bool:
+        return any(self.back(count).text.lower() in cues for count in range(1, within + 1))
+
+    @property
+    def counts_things(self) -> bool:
+        """Whether a plural comes next, as in "1500 people"."""
+        word = self.following
+        is_plural = word.islower() and word.endswith("s") and not word.endswith(("ss", "'s"))
+        return word in _PLURALS or (is_plural and word not in FUNCTION_WORDS and word not in _NOT_PLURALS)
+
+    @property
+    def dot(self) -> str | None:
+        """For an abbreviation: the mark to say, which is none where its full stop does not also end the sentence."""
+        if self.mark != ".":
+            return None
+        # A name may follow an abbreviation as well as a new sentence may, so a capital alone proves little.
+        word = self.after_dot
+        return "." if not word or (word[0].isupper() and word.lower() in _OPENERS) else ""
+
+
+_OPENERS = FUNCTION_WORDS | words("please then thanks thank call let let's now also we'll we're that's here see")

@@ -1,0 +1,188 @@
+"""Numbers that count or measure: with their units, as fractions, as ranges, as years and as versions."""
+
+import re
+import unicodedata
+
+from .context import Context, Said
+from .money import SCALES, SUFFIXES, is_attribute
+from .numbers import INTEGER, NUMBER, digits, plural
+from .tables import table, words
+from .units import MODIFIERS, is_unit, rate, unit_name
+
+_VULGAR = "¼½¾⅐⅑⅒⅓⅔⅕⅖⅗⅘⅙⅚⅛⅜⅝⅞"
+_FRACTION = re.compile(rf"(?:(\d{{1,3}})-?(?=[{_VULGAR}])|(\d{{1,3}})-)?(?:(\d{{1,3}})/(\d{{1,4}})|([{_VULGAR}]))(.*)")
+_QUANTITY = re.compile(rf"(?P<minus>-?)(?:(?P<low>{NUMBER})(?P<first>%|°[CF]?)?[-–—])?(?P<high>{NUMBER})(?P<rest>.*)")
+_YEAR = re.compile(r"1\d{3}|20\d\d")
+_VERSION = re.compile(r"([vV]\.?)?(\d{1,4}(?:\.(?:\d{1,5}|x))*)(?:-([a-z]+\d*))?")
+_YEAR_CUES = words("in since by until till from before after year circa around of ad born died early late mid")
+_SCORE_CUES = words("won win wins lost lose loss score scored scores beat drew draw tied led lead defeat vote voted")
+_HOURS_CUES = words("open opens work works working hours from daily weekdays shift job")
+_RATING_CUES = words("rated rating rate rates score scored scores gave got give gets marks")
+_WHOSE = words("the his her their my your our early late mid")
+_NUMBERED = words("room flight suite route apartment apt unit gate")
+_SOFTWARE = words("version release build firmware ios macos ipados python ubuntu android windows java node php ruby")
+_OPERATORS = table("*=times x=times ×=times /=divided_by <=is_less_than >=is_greater_than")
+_KINDS_OF_NUMBER = ("number", "fraction")
+
+
+def version(context: Context) -> Said | None:
+    if not (match := _VERSION.fullmatch(context.text)):
+        return None
+    parts = match[2].split(".")
+    if not (match[1] or len(parts) > 2 or "x" in parts or (len(parts) == 2 and context.follows(_SOFTWARE))):
+        return None
+    if len(parts) == 4 and not match[1] and not context.follows(_SOFTWARE):  # an IP address
+        return Said(" dot ".join(part if part == "x" else digits(part) for part in parts))
+    said = " point ".join("X" if part == "x" else context.numbers.cardinal(part) for part in parts)
+    lead = "version " if match[1] and not context.follows(("version",)) else ""
+    return Said(f"{lead}{said} {match[3] or ''}")
+
+
+def fraction(context: Context) -> Said | None:
+    text, numbers = context.text, context.numbers
+    if rating := re.fullmatch(rf"({NUMBER})/(5|10|20|100)", text):
+        is_rating = "." in text or context.follows(_RATING_CUES, 4) or context.following in ("stars", "rating")
+        if is_rating or rating[1] == rating[2]:
+            return Said(f"{numbers.cardinal(rating[1])} out of {numbers.cardinal(rating[2])}")
+    if not (match := _FRACTION.fullmatch(text)):
+        return None
+    top, bottom = map(int, unicodedata.normalize("NFKC", match[5]).split("⁄") if match[5] else match.group(3, 4))
+    rest = match[6].lstrip("-")
+    if rest and not rest.isalpha():
+        return None
+    if not 0 < top < bottom or (bottom > 10 and top > 1 and bottom not in (12, 16, 32, 64, 100, 1000)):
+        gap = " over " if top > 60 and bottom > 30 else " "  # blood pressure; 24/7, 50/50
+        return None if rest or match[1] or match[2] else Said(gap.join(map(numbers.cardinal, (top, bottom))))
+    whole = match[1] or match[2]
+    is_mixed = bool(whole) or (context.previous.kind == "number" and context.previous.text.isdecimal())
+    said = numbers.fraction(top, bottom, after_whole=is_mixed)
+    if context.follows(("a",)):
+        said = said.removeprefix("one ")
+    if rest not in ("", "th", "ths", "rd", "rds"):
+        said += f" {unit_name(rest, one=not is_mixed) or rest}"
+    return Said(f"{numbers.cardinal(whole)} {said}" if whole else said, "number" if is_mixed else "fraction")
+
+
+def quantity(context: Context) -> Said | None:
+    """A number or a range, and any unit that is written on to it."""
+    if not (match := _QUANTITY.fullmatch(context.text)):
+        return None
+    low, high, rest, numbers = match["low"], match["high"], match["rest"], context.numbers
+    if not (low or match["minus"]) and (special := _special(context, high, rest)):
+        return special
+    said = "minus " * bool(match["minus"]) + (_range(context, low, high, rest) if low else numbers.cardinal(high))
+    if not rest:
+        return Said(said, "number")
+    if rest in ("k", "K", "M", "B", "bn"):
+        return Said(f"{said} {'K' if rest in 'kK' and len(high) == 1 else SUFFIXES[rest.lower()]}", "number")
+    symbol = rest.removeprefix("-")
+    if (symbol == "in" and symbol != rest) or not is_unit(symbol) and symbol != "in":  # noqa: RUF021
+        return None
+    is_one = (high == "1" and not low) or symbol != rest or is_attribute(context, 1)
+    return Said(f"{said} {unit_name(symbol, one=is_one) or MODIFIERS[symbol]}", "unit")
+
+
+def _special(context: Context, number: str, rest: str) -> Said | None:
+    numbers = context.numbers
+    if rest in ("s", "'s") and number.endswith("0") and number.isdecimal():
+        is_age = len(number) == 2 and (context.follows(_WHOSE) or context.token.written[:1] in "'’‘" or rest == "'s")
+        is_age |= context.follows(("and", "or", "to")) and context.back(2).text.endswith("0s")
+        if is_age or _YEAR.fullmatch(number):
+            return Said(plural(numbers.cardinal(number) if is_age else numbers.year(number)))
+    if height := re.fullmatch(r"'(\d\d?)?", rest):
+        inches = f" {numbers.cardinal(height[1])}" if height[1] else ""
+        return Said(f"{numbers.cardinal(number)} foot{inches}", "unit")
+    if ratio := re.fullmatch(rf":({INTEGER})", rest):
+        return Said(f"{numbers.cardinal(number)} to {numbers.cardinal(ratio[1])}")
+    if not rest and re.fullmatch(r"[1-9]\d{2,3}", number) and _is_in_halves(context, number):
+        return Said(numbers.year(number), "number")
+    return None
+
+
+def _is_in_halves(context: Context, number: str) -> bool:
+    """As a year, a room or a house is said."""
+    if context.follows(_NUMBERED):
+        return True
+    if len(number) < 4:
+        return False
+    word = context.following
+    if is_unit(word) or word in SCALES:
+        return False
+    if _YEAR.fullmatch(number) and context.follows(("in", "since")) and int(number) % 100:
+        return True
+    if context.counts_things or context.follows(("page", "about", "than", "over", "nearly", "only")):
+        return False
+    is_year = 1400 <= int(number) <= 2099 or (bool(_YEAR.fullmatch(number)) and context.follows(_YEAR_CUES))
+    return is_year or word.istitle()
+
+
+def _range(context: Context, low: str, high: str, rest: str) -> str:
+    numbers, gap = context.numbers, " and " if context.follows(("between",)) else " to "
+    if _YEAR.fullmatch(low) and (_YEAR.fullmatch(high) or re.fullmatch(r"\d\d", high)) and not rest:
+        is_count = low.endswith("00") and (context.counts_things or is_unit(context.following))
+        if not is_count:
+            return gap.join(map(numbers.year, (low, high)))
+    if low.isdecimal() and high.isdecimal() and len(low + high) <= 6 and not rest:
+        is_hours = int(low) <= 12 and (context.follows(_HOURS_CUES, 3) or context.last.kind == "weekday")
+        if (int(low) >= int(high) and not is_hours) or (context.follows(_SCORE_CUES, 3) and not context.counts_things):
+            gap = " "  # a score
+    return gap.join(map(numbers.cardinal, (low, high)))
+
+
+def unit(context: Context) -> Said | None:
+    """One that is a token of its own."""
+    text, previous, back = context.text, context.previous, 1
+    if previous.kind in ("money", "unit", "number") and text[0] == "/" and (text[1:2].isalpha() or text == "/"):
+        if text != "/":
+            return Said(rate(text[1:]), "unit")
+        return None if context.following[:1].isdecimal() else Said("per", "unit")
+    is_rate = previous.text in ("per", "/") or previous.text.endswith("/sq")
+    if previous.text in MODIFIERS and previous.kind == "unit":
+        previous, back = context.back(2), 2
+        is_rate = previous.text == "per"
+    elif previous.text in SCALES and context.back(2).kind == "number":
+        previous = previous._replace(kind="number")
+    if not (previous.kind in _KINDS_OF_NUMBER or is_rate):
+        return None
+    if text in MODIFIERS:
+        return Said(MODIFIERS[text], "unit", "" if context.mark == "." else None, binds=True)
+    if context.previous.text.endswith("°") or text in ("C", "F"):
+        return None
+    if text == "in" and back == 1 and not (context.mark == "." and context.after_dot.islower()):
+        return None
+    if text in ("W", "V", "L") and (context.after_dot.istitle() or context.after_dot[:1].isdecimal()):
+        return None  # 12 W. Main Street
+    is_one = previous.text in ("1", "-1") or previous.kind == "fraction" or is_rate
+    if not (said := unit_name(text, one=is_one)):
+        return None
+    if is_attribute(context, back + 1):
+        said = unit_name(text, one=True) or said
+    return Said(said, "unit", "" if context.mark == "." and context.after_dot[:1].islower() else None)
+
+
+def operator(context: Context) -> Said | None:
+    """A sign between two numbers, or a dash anywhere."""
+    text, kind = context.text, context.previous.kind
+    if text in ("-", "--", "–", "—"):
+        if kind and kind != "digits" and _is_like(kind, context.following):
+            is_sum = kind == "number" and (context.back(2).text in (*_OPERATORS, "+", "=") or _ends_sum(context))
+            return Said("minus" if is_sum else "and" if context.follows(("between",), 3) else "to")
+        return Said("", mark=context.mark or ",")
+    if text in _OPERATORS and kind in (*_KINDS_OF_NUMBER, "unit") and context.following[:1].isdecimal():
+        is_size = text in "x×" and (kind == "unit" or (not context.ahead().mark and is_unit(context.ahead(2).text)))
+        return Said("by" if is_size else _OPERATORS[text])
+    return Said("about") if text == "~" else None
+
+
+def _is_like(kind: str, following: str) -> bool:
+    if kind in ("weekday", "month"):
+        return following.istitle() and following[:3] in _SHORT_NAMES
+    return bool(re.match(r"[$€£]?\d", following)) or (kind == "date" and following[:3] in _SHORT_NAMES)
+
+
+def _ends_sum(context: Context) -> bool:
+    token = context.ahead()
+    return token.mark == "?" or (not token.mark and context.ahead(2).text in ("=", "+", "*", "is", "equals"))
+
+
+_SHORT_NAMES = words("Mon Tue Wed Thu Fri Sat Sun Jan Feb Mar Apr May Jun Jul Aug Sep Oct Nov Dec")

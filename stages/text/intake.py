@@ -1,0 +1,124 @@
+"""What the stages that read text share: each job's unread text, its reader, and the jobs' turns."""
+
+from collections import deque
+from collections.abc import Container, Mapping
+from typing import Any, ClassVar
+
+from ..contract import Job, Setup, Stage
+from ..errors import RequestError, SetupError
+from ..job_queue import JobQueue
+from .lexicon import Lexicon
+from .locales import VoiceLocale
+from .reader import Reader
+from .words import Word
+
+# Characters that a job may have waiting, and that one step reads of them, so that a book holds up no one.
+BACKLOG = 1024
+_FIRST_READ = 128  # enough for a first clause, so that its sound does not wait for the rest to be read
+
+
+class TextIntake:
+    def __init__(self, reader: Reader) -> None:
+        self.reader = reader
+        self._unread: deque[str] = deque()
+        self._size = _FIRST_READ
+        self.backlog = 0  # characters
+        self.ended = self.is_read = False
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._unread) or (self.ended and not self.is_read)
+
+    def add(self, text: str) -> None:
+        self._unread += (text[start : start + _FIRST_READ] for start in range(0, len(text), _FIRST_READ))
+        self.backlog += len(text)
+
+    def take(self) -> str:
+        """One step's share of the text, as it was written."""
+        pieces, stop = [], max(self.backlog - self._size, 0)
+        while self.backlog > stop:
+            pieces.append(self._unread.popleft())
+            self.backlog -= len(pieces[-1])
+        self._size = min(2 * self._size, BACKLOG)
+        self.is_read = self.ended and not self._unread
+        return "".join(pieces)
+
+    def read(self) -> list[Word]:
+        """The words of one step's share."""
+        if not self.has_work:
+            return []
+        words = self.reader.feed(self.take())
+        return words + self.reader.end() if self.is_read else words
+
+
+class TextJobs(Stage):
+    """A stage with `TextOptions` and `TextParams`. A subclass opens each job in `add`, and does its `work`."""
+
+    inputs: ClassVar[Mapping[str, Any]] = {"text": str}
+    resumable = True
+    reads_prompt = False
+
+    def __init__(self, setup: Setup, alphabet: Container[str] | None = None) -> None:
+        self._alphabet = alphabet
+        try:
+            self._lexicon = Lexicon(setup.options.lexicon, alphabet)
+        except RequestError as error:
+            raise SetupError(str(error)) from None
+        self._intakes: dict[Job, TextIntake] = {}
+        self.queue = JobQueue()
+
+    def warm_up(self, locale: VoiceLocale) -> None:
+        """Load the rules for numbers, so that no request pays for that."""
+        Reader(locale).feed("On 2027-02-09 it cost $3.50 for 2 kg.\n\n")
+
+    def open(self, job: Job, locale: VoiceLocale, *, any_script: bool = False) -> None:
+        # Only the caller's own text may be SSML, so that nothing a thinker writes can fail the request.
+        is_own = "text" in job.from_request
+        reader = Reader(
+            locale,
+            [Lexicon(job.params.lexicon, self._alphabet), self._lexicon],
+            normalize=job.params.normalize,
+            ssml=is_own,
+            alphabet=self._alphabet,
+            any_script=any_script,
+        )
+        if is_own and isinstance(job.request.text, str):
+            reader.check(job.request.text)
+        self._intakes[job] = TextIntake(reader)
+
+    def work(self, job: Job, intake: TextIntake) -> bool:
+        """One step for one job. True if it has more to do before any more input comes."""
+        raise NotImplementedError
+
+    def go_on(self, job: Job) -> bool:
+        """For a job that has done all with what it has read: whether there is more to read. It finishes at the end."""
+        intake = self._intakes[job]
+        if intake.is_read:
+            job.warnings += intake.reader.warnings
+            job.finish()
+        return intake.has_work
+
+    def wants_input(self, job: Job) -> bool:
+        return self._intakes[job].backlog < BACKLOG
+
+    def receive(self, job: Job, port: str, data: Any) -> None:
+        self._intakes[job].add(data)
+        self.queue.offer(job)
+
+    def end(self, job: Job, port: str) -> None:
+        self._intakes[job].ended = True
+        self.queue.offer(job)
+
+    def step(self) -> bool:
+        if (job := self.queue.take()) is None:
+            return False
+        try:
+            if self.work(job, self._intakes[job]):
+                self.queue.offer(job)
+        except Exception as error:  # one job's text must not fail the others
+            job.fail(error)
+        return True
+
+    def remove(self, job: Job) -> None:
+        self._intakes.pop(job, None)
+        self.queue.forget(job)

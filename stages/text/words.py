@@ -1,0 +1,30 @@
+"""What passes between the steps of text normalisation: tokens as they were written, then words as they are said."""
+
+from typing import NamedTuple
+
+SENTENCE_ENDS = (".", "!", "?")
+
+
+class Token(NamedTuple):
+    """A written word without its markup. One with no text is a pause that the layout implies."""
+
+    text: str = ""
+    mark: str = ""  # the punctuation after it: one of .!?,;: or none
+    written: str = ""  # as it stood in the text
+    opens: bool = False  # a bracket
+    closes: bool = False
+    said: str | None = None  # how to say it, where no rule has a say
+    binds: bool = False
+    pause: float | None = None
+
+
+class Word(NamedTuple):
+    text: str  # several words for one such as $3.50; none where there is only a mark, for the word before
+    mark: str = ""
+    binds: bool = False  # a title or an item's number, which belongs with the next word
+    written: str = ""  # none for a word that was not written, such as those of "Code omitted."
+    pause: float | None = None  # seconds of silence after it, in place of the usual ones
+
+
+STOP = Token(mark=".")
+PAUSE = Token(mark=",")

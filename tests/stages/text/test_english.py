@@ -1,0 +1,72 @@
+"""English is said as people say it. The lines in fixtures/spoken are model-labelled."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.spoken import LINES, bare, is_right, say, score
+
+from omni_orchestrate.stages.text.locales import find_locale
+from omni_orchestrate.stages.text.reader import Reader
+
+DIGITS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
+
+
+def test_the_development_lines_are_right_but_for_those_that_need_a_parser():
+    count, wrong = score(LINES / "development.tsv")
+    assert count == 330
+    assert [row["written"] for row in wrong] == ["Which of the 2 am I seeing?"]
+
+
+@pytest.mark.parametrize(
+    ("written", "said"),
+    [
+        ("Ring +33 1 42 68 53 00.", "Ring plus three three, one, four two, six eight, five three, zero zero."),
+        ("Try 1-800-555-0199 x12", "Try one, eight zero zero, five five five, zero one nine nine extension one two"),
+        ("Order 250 units.", "Order two hundred fifty units."),
+        ("The number of guests is 1200.", "The number of guests is one thousand two hundred."),
+        ("It holds 1500 people.", "It holds one thousand five hundred people."),
+        ("Expect 500-1000.", "Expect five hundred to one thousand."),
+        ("He scored 3-2.", "He scored three two."),
+        ("We are open 9-5.", "We are open nine to five."),
+        ("It took 1:02:03.", "It took one hour, two minutes and three seconds."),
+        ("Bring a $5 bill.", "Bring a five dollar bill."),
+        ("It falls at 9.8 m/s².", "It falls at nine point eight meters per second squared."),
+        ("I told Henry I would.", "I told Henry I would."),
+        ("The Sun is up.", "The Sun is up."),
+        ("Use v2.10.1.", "Use version two point ten point one."),
+        ("On 31/12/2026.", "On December thirty first, twenty twenty six."),
+    ],
+)
+def test_a_line_is_said_by_its_context(written, said):
+    assert bare(say(written)) == bare(said)
+
+
+def test_a_numeric_date_follows_the_locale():
+    assert is_right(say("03/04/2027", "en-US"), "March fourth, twenty twenty seven")
+    assert is_right(say("03/04/2027", "en_GB"), "the third of April, twenty twenty seven")
+
+
+@pytest.mark.parametrize("count", [16, 40, 450])
+def test_every_digit_of_a_long_number_is_said(count):
+    number = ("8675309142" * 45)[:count]
+    assert bare(say(number)) == [DIGITS[int(digit)] for digit in number]
+
+
+def test_prose_waits_for_nothing_but_the_end_of_each_word():
+    reader = Reader(find_locale("en-US"), ssml=True)
+    for word in "May I say, A man sat in the sun. It's what we want; No wonder March is here".split():  # noqa: SIM905
+        assert [each.written for each in reader.feed(f"{word} ") if each.text] == [word]
+
+
+PIECES = "0 1 07 12 1999 31 , . - – / : $ £ % ° ' ( ) + # x k m s am p st th ½ ² v I X Jan Mon e ٣ A T Z USD in".split()  # noqa: SIM905
+WORDS = st.lists(st.sampled_from(PIECES), min_size=1, max_size=6).map("".join)
+CUES = st.sampled_from(
+    ["call", "code", "on", "a", "Chapter", "between", "version", "million", "per", "sq", "exp", "St."]
+)
+
+
+@settings(derandomize=True, deadline=None, max_examples=1500, database=None)
+@given(st.lists(WORDS | CUES, max_size=6).map(" ".join), st.sampled_from(["en-US", "en-GB"]))
+def test_no_text_raises_or_leaves_a_digit(text, locale):
+    assert not set(say(text.replace("½", "").replace("²", ""), locale)) & set("0123456789")
+    say(text, locale)
