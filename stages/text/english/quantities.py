@@ -42,7 +42,7 @@ def fraction(context: Context) -> Said | None:
     text, numbers = context.text, context.numbers
     if rating := re.fullmatch(rf"({NUMBER})/(5|10|20|100)", text):
         is_rating = "." in text or context.follows(_RATING_CUES, 4) or context.following in ("stars", "rating")
-        if is_rating or rating[1] == rating[2]:
+        if is_rating or rating[1] == rating[2] != "20":
             return Said(f"{numbers.cardinal(rating[1])} out of {numbers.cardinal(rating[2])}")
     if not (match := _FRACTION.fullmatch(text)):
         return None
