@@ -7,6 +7,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from .conversation.conversation import Conversation
+    from .conversation.events import ConversationEvent, Item, Response
     from .errors import GraphError, OverloadedError, PipelineError, RequestTimeout, StageError
     from .pipeline import Pipeline
     from .results import Event, Replica, Result, Span
@@ -16,8 +18,11 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AsyncStream",
+    "Conversation",
+    "ConversationEvent",
     "Event",
     "GraphError",
+    "Item",
     "OverloadedError",
     "Pipeline",
     "PipelineError",
@@ -25,6 +30,7 @@ __all__ = [
     "Request",
     "RequestError",
     "RequestTimeout",
+    "Response",
     "Result",
     "Span",
     "StageError",
@@ -33,6 +39,8 @@ __all__ = [
 ]
 
 _MODULES = {
+    ".conversation.conversation": ("Conversation",),
+    ".conversation.events": ("ConversationEvent", "Item", "Response"),
     ".errors": ("GraphError", "OverloadedError", "PipelineError", "RequestTimeout", "StageError"),
     ".pipeline": ("Pipeline",),
     ".results": ("Event", "Replica", "Result", "Span"),

@@ -4,6 +4,7 @@ import contextlib
 import io
 import math
 from fractions import Fraction
+from functools import cache
 from typing import BinaryIO
 
 import av
@@ -19,6 +20,8 @@ MEDIA_TYPES = {
     "flac": "audio/flac",
     "wav": "audio/wav",
     "pcm": "audio/pcm",
+    "ulaw": "audio/basic",
+    "alaw": "audio/pcma",
 }
 _CODINGS: dict[str, tuple[str, str, dict[str, str]]] = {  # the muxer, the codec, and the muxer's options
     "mp3": ("mp3", "libmp3lame", {"id3v2_version": "0"}),
@@ -26,9 +29,14 @@ _CODINGS: dict[str, tuple[str, str, dict[str, str]]] = {  # the muxer, the codec
     "aac": ("adts", "aac", {}),
     "flac": ("flac", "flac", {"metadata_header_padding": "0"}),
     "wav": ("wav", "pcm_s16le", {}),
+    "wav_f32": ("wav", "pcm_f32le", {}),
+    "wav_ulaw": ("wav", "pcm_mulaw", {}),
+    "wav_alaw": ("wav", "pcm_alaw", {}),
     "m4a": ("ipod", "aac", {}),  # this and the next are only for whole files
     "webm": ("webm", "libopus", {}),
 }
+_G711 = {"ulaw": "pcm_mulaw", "alaw": "pcm_alaw"}
+_RAW = ("pcm", "f32", *_G711)  # they have no header
 OPUS_RATES = (8000, 16000, 24000, 48000)
 _MPEG_RATES = (8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000)
 _LOSSY_RATES = {"libmp3lame": _MPEG_RATES, "aac": _MPEG_RATES, "libopus": OPUS_RATES}
@@ -97,6 +105,10 @@ class AudioEncoder:
         self._stream: av.AudioStream | None = None
         self.samples = 0  # written so far
 
+    @property
+    def has_input(self) -> bool:
+        return bool(self.samples or self._retimer)
+
     def push(self, samples: Array, sample_rate: int) -> bytes:
         if self._retimer and self._retimer.source_rate != sample_rate:
             self._write(self._retimer.end())
@@ -113,18 +125,17 @@ class AudioEncoder:
             self._write(self._retimer.end())
         if not self.samples:  # players do not open a file with no frame, and LiveKit raises on an empty reply
             self._write(np.zeros(self._rate // 10, np.float32))
-        if self._format != "pcm":
+        if self._format not in _RAW:
             self._mux(None)
             self._container.close()
         return self._take()
 
     def _write(self, samples: Array) -> None:
-        pcm = np.round(samples.clip(-1, 1) * 32767).astype("<i2")
-        if self._format == "pcm":
-            self._file.write(pcm.tobytes())
-        elif len(pcm):
-            self._mux(_frame(pcm, "s16", self._rate, self.samples))
-        self.samples += len(pcm)
+        if self._format in _RAW:
+            self._file.write(encode_raw(samples, self._format))
+        elif len(samples):
+            self._mux(_frame(_as_integers(samples), "s16", self._rate, self.samples))
+        self.samples += len(samples)
 
     def _mux(self, frame: av.AudioFrame | None) -> None:
         if self._stream is None:
@@ -156,6 +167,37 @@ def encode_file(file: BinaryIO, format: str, samples: Array, sample_rate: int) -
     for block in blocks(samples):
         encoder.push(block, sample_rate)
     encoder.end()
+
+
+def encode_raw(samples: Array, format: str) -> bytes:
+    if format == "f32":
+        return samples.clip(-1, 1).astype("<f4").tobytes()
+    integers = _as_integers(samples)
+    return (integers if format == "pcm" else _g711_tables(format)[0][integers.view("<u2")]).tobytes()
+
+
+def decode_raw(data: bytes, format: str) -> Array:
+    """From `pcm`, `ulaw` or `alaw`."""
+    integers = np.frombuffer(data, "<i2") if format == "pcm" else _g711_tables(format)[1][np.frombuffer(data, np.uint8)]
+    samples: Array = integers.astype(np.float32) / 32768
+    return samples
+
+
+@cache
+def _g711_tables(format: str) -> tuple[Array, Array]:
+    """FFmpeg's byte for each 16-bit sample, and its sample for each byte."""
+    encoder, decoder = (av.CodecContext.create(_G711[format], mode) for mode in ("w", "r"))
+    assert isinstance(encoder, av.AudioCodecContext) and isinstance(decoder, av.AudioCodecContext)
+    for codec in (encoder, decoder):
+        codec.sample_rate, codec.layout, codec.format = 8000, "mono", "s16"
+    packets = encoder.encode(_frame(np.arange(1 << 16, dtype="<u2").view("<i2"), "s16", 8000, 0))
+    (frame,) = decoder.decode(av.Packet(bytes(range(256))))
+    return np.frombuffer(b"".join(map(bytes, packets)), np.uint8), frame.to_ndarray()[0]
+
+
+def _as_integers(samples: Array) -> Array:
+    integers: Array = np.round(samples.clip(-1, 1) * 32767).astype("<i2")
+    return integers
 
 
 def _frame(samples: Array, format: str, rate: int, start: int) -> av.AudioFrame:

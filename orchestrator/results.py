@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, Literal
 import numpy as np
 
 from .spill import blocks
-from .stages.payloads import Array, Audio, Frames, Word, Words
+from .stages.payloads import Array, Audio, Frames, ToolCall, Word, Words
 
 _AUDIO_FORMATS = {".mp3": "mp3", ".opus": "opus", ".ogg": "opus", ".oga": "opus", ".aac": "aac", ".flac": "flac"}
 _AUDIO_FORMATS |= {".m4a": "m4a", ".mp4": "m4a", ".webm": "webm", ".pcm": "pcm"}
@@ -57,6 +57,8 @@ class Result:
     text: str | None = None
     token_ids: list[int] | None = None  # with the end token, if one was sampled
     prompt_tokens: int | None = None
+    reply_tokens: int | None = None
+    tool_calls: list[ToolCall] = field(default_factory=list)
     logprobs: list[dict[int, float]] | None = None
     codes: Array | None = None  # [frames, codebooks]
     audio: Array | None = None  # float32, mono

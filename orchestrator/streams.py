@@ -15,7 +15,7 @@ from .errors import PipelineError
 from .graph.graph import Edge
 from .results import Event, Result
 from .spill import Spill
-from .stages import Audio, Embedding, Frames, Scores, Words
+from .stages import Audio, Embedding, Frames, Scores, ToolCall, Words
 from .stages.payloads import join, size
 from .transport.channel import WINDOW
 
@@ -63,7 +63,9 @@ class Collector:
             whole = self._spills[name].whole() if name in self._spills else whole
             event = Event.of(name, whole)
             result.outputs[name] = event.data
-            if isinstance(whole, str):
+            if edge.payload is ToolCall:
+                result.tool_calls = pieces
+            elif isinstance(whole, str):
                 result.text = whole
             elif isinstance(whole, Audio):
                 result.audio, result.sample_rate = event.data, event.sample_rate

@@ -3,7 +3,20 @@
 from .contract import Gauges, Job, Role, Settings, Setup, Stage
 from .errors import RequestError, SetupError
 from .functions import per_piece, resumable
-from .payloads import Audio, Embedding, Frames, Hidden, HiddenAsk, Probe, Scores, Tokens, Transcripts, Word, Words
+from .payloads import (
+    Audio,
+    Embedding,
+    Frames,
+    Hidden,
+    HiddenAsk,
+    Probe,
+    Scores,
+    Tokens,
+    ToolCall,
+    Transcripts,
+    Word,
+    Words,
+)
 from .request import Request
 
 __all__ = [
@@ -24,6 +37,7 @@ __all__ = [
     "SetupError",
     "Stage",
     "Tokens",
+    "ToolCall",
     "Transcripts",
     "Word",
     "Words",

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 from msgspec import Struct
 
-from .errors import RequestError
+from .errors import Outage, RequestError
 from .payloads import Tokens
 from .playback import AHEAD, NEW, Playback
 from .request import Request
@@ -33,11 +33,16 @@ class Setup:
     threads: int = 1
     inputs: frozenset[str] = frozenset()  # the input ports that the graph connects
     outputs: frozenset[str] = frozenset()  # and the output ports
+    wake: Callable[[], None] = lambda: None  # any thread may call it, to have the worker ask for a step
 
 
 class Emitted(NamedTuple):
     port: str
     data: Any
+
+
+class Ended(NamedTuple):
+    port: str
 
 
 class Recorded(NamedTuple):
@@ -51,15 +56,16 @@ class Finished(NamedTuple):
 class Failed(NamedTuple):
     message: str
     traceback: str | None  # None when the request is at fault
+    outage: bool = False
 
     @classmethod
     def of(cls, error: BaseException) -> "Failed":
-        if isinstance(error, RequestError):
-            return cls(str(error), None)
+        if isinstance(error, RequestError | Outage):
+            return cls(str(error), None, isinstance(error, Outage))
         return cls(f"{type(error).__name__}: {error}", "".join(traceback.format_exception(error)))
 
 
-Action = Emitted | Recorded | Finished | Failed
+Action = Emitted | Ended | Recorded | Finished | Failed
 
 
 @dataclass(eq=False, kw_only=True)
@@ -79,7 +85,9 @@ class Job:
     journal: Sequence[Any] = ()  # what earlier attempts recorded
     paused: bool = False  # backpressure: a reader is behind, so leave this job out of steps
     done: bool = False
+    resumes: bool = False  # in `remove`: a failure elsewhere ended this attempt, and another will follow
     prompt_tokens: int | None = None  # a stage may set this, for the result
+    reply_tokens: int | None = None  # and this, if its journal is not `Tokens`
     warnings: list[str] = field(default_factory=list)  # for the result: what the stage left out, before it finishes
     # Seconds of audio that its output so far stands for. `Audio` is counted; a stage before the codec may set it.
     made: float = 0
@@ -103,6 +111,11 @@ class Job:
         """Send a piece on an output port. Its arrays must not be written to afterwards."""
         if not self.done:
             self.outbox.append((self, Emitted(port, data)))
+
+    def end(self, port: str) -> None:
+        """End one output port before the others. Emit no more on it."""
+        if not self.done:
+            self.outbox.append((self, Ended(port)))
 
     def record(self, entry: Any) -> None:
         """Add to the journal what could not be computed again. Call it before emitting what follows from it."""
@@ -201,6 +214,10 @@ class Stage:
 
     def takes_sound(self) -> bool:
         """False if it would refuse a sound in `messages`. It counts only where none of its inputs is connected."""
+        return True
+
+    def takes_tools(self) -> bool:
+        """False if it would refuse a request's `tools`. It counts only where it has an output of `ToolCall`."""
         return True
 
     def gauges(self) -> Gauges:

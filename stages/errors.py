@@ -1,7 +1,10 @@
-"""The two errors that a stage raises on purpose, and the wording that such errors share."""
+"""The errors that a stage raises on purpose, and the wording that such errors share."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
+
+CONTEXT_FULL = "the prompt is longer than the model's context"
 
 
 class RequestError(ValueError):
@@ -10,6 +13,15 @@ class RequestError(ValueError):
 
 class SetupError(Exception):
     """The stage cannot start, for a reason that its user can mend. The message says how."""
+
+
+class Outage(Exception):
+    """Something that the stage relies on is down. The request fails alone, and a restart would not help."""
+
+
+def is_context_full(error: BaseException) -> bool:
+    """For the error of a request, as each engine words it after the stage's name."""
+    return bool(re.match(rf"[\w-]+: (the prompt takes \d+ positions|{CONTEXT_FULL})", str(error)))
 
 
 def suggest(name: object, choices: Iterable[str]) -> str:

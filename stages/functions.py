@@ -1,17 +1,21 @@
-"""Makes a stage of a plain function, a generator or a callable class, from its signature."""
+"""Makes a stage of a function, a generator or a callable class, plain or async, from its signature."""
 
+import contextlib
 import inspect
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections import deque
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Generator, Iterable, Iterator
 from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, ClassVar, TypeVar, get_args, get_origin, get_type_hints
+from types import UnionType
+from typing import Any, ClassVar, TypeVar, Union, get_args, get_origin, get_type_hints
 from weakref import WeakSet
 
 import msgspec
 import numpy as np
 from msgspec.structs import asdict
 
+from .background import END, WAIT, Background, Pump
 from .contract import Job, Settings, Setup, Stage
 from .job_queue import JobQueue
 from .payloads import Audio, Frames, Tokens, join
@@ -41,13 +45,14 @@ def resumable(function: F) -> F:
 class _Call:
     pieces: dict[str, list[Any]]
     open_ports: set[str]
-    running: Iterator[Any] | None = None
+    running: Iterator[Any] | Pump | None = None
     called: bool = False
 
 
 @dataclass
 class _Signature:
     inputs: dict[str, Any] = field(default_factory=dict)
+    optional: set[str] = field(default_factory=set)
     settings: list[Any] = field(default_factory=list)  # as `msgspec.defstruct` takes fields
     request_name: str | None = None
 
@@ -58,6 +63,7 @@ class FunctionStage(Stage):
     target: ClassVar[Any]
     signature: ClassVar[_Signature]
     piecewise: ClassVar[bool]
+    is_async: ClassVar[bool]
     from_setup: ClassVar[list[str]]
 
     def __init__(self, setup: Setup) -> None:
@@ -68,6 +74,8 @@ class FunctionStage(Stage):
         self.calls: dict[Job, _Call] = {}
         self.queue = JobQueue()
         self._chosen: Job | None = None
+        self._wake, self._background = setup.wake, Background() if self.is_async else None
+        self._woken: deque[Job] = deque()  # whose async calls have a result
 
     def add(self, job: Job) -> None:
         self.calls[job] = _Call({port: [] for port in self.inputs}, set(job.inputs))
@@ -91,9 +99,18 @@ class FunctionStage(Stage):
         call = self.calls.pop(job, None)
         if call and isinstance(call.running, Generator):
             call.running.close()
+        elif call and isinstance(call.running, Pump):
+            call.running.cancel()
+
+    def close(self) -> None:
+        if self._background:
+            self._background.close()
 
     def next_job(self) -> Job | None:
         """The job that the next step will serve."""
+        while self._woken:
+            if (job := self._woken.popleft()) in self.calls:
+                self._offer(job)
         self._chosen = self._chosen or self.queue.take()
         return self._chosen
 
@@ -110,6 +127,8 @@ class FunctionStage(Stage):
 
     def _offer(self, job: Job) -> None:
         call = self.calls[job]
+        if isinstance(call.running, Pump) and not call.running:  # it has nothing yet, and will wake us
+            return
         if job is not self._chosen and (call.running is not None or not call.open_ports or not self.wants_input(job)):
             self.queue.offer(job)
 
@@ -118,22 +137,30 @@ class FunctionStage(Stage):
             if self.piecewise and any(call.pieces.values()):
                 arguments = {port: pieces.pop(0) for port, pieces in call.pieces.items()}
             elif not self.piecewise and not call.called:
-                arguments = {port: self._whole(port, pieces) for port, pieces in call.pieces.items()}
+                arguments = {port: self._whole(port, call.pieces[port]) for port in job.inputs}
+                arguments |= dict.fromkeys(self.inputs.keys() - job.inputs)
             else:
                 job.finish()
                 return
             if self.signature.request_name:
                 arguments[self.signature.request_name] = job.request
-            result = self.function(**arguments, **asdict(job.params))
-            call.called = True
-            if not isinstance(result, Iterator):
+            function, call.called = partial(self.function, **arguments, **asdict(job.params)), True
+            if self._background:
+                call.running = Pump(self._background, _pieces(function), partial(self._on_result, job))
+            elif isinstance(result := function(), Iterator):
+                call.running = result
+            else:
                 self._emit(job, result)
                 return
-            call.running = result
-        for piece in call.running:
+        piece = call.running.take() if isinstance(call.running, Pump) else next(call.running, END)
+        if piece is END:
+            call.running = None
+        elif piece is not WAIT:
             self._emit(job, piece)
-            return
-        call.running = None
+
+    def _on_result(self, job: Job) -> None:
+        self._woken.append(job)
+        self._wake()
 
     def _emit(self, job: Job, piece: Any) -> None:
         if piece is not None:
@@ -149,6 +176,21 @@ class FunctionStage(Stage):
         return whole
 
 
+async def _pieces(function: Callable[[], Any]) -> AsyncGenerator[Any]:
+    if not inspect.isasyncgen(result := function()):
+        yield await result
+        return
+    async with contextlib.aclosing(result):
+        async for piece in result:
+            yield piece
+
+
+def _without_none(kind: Any) -> Any:
+    """T for `T | None`, and any other type as it is."""
+    others = [each for each in get_args(kind) if each is not type(None)]
+    return others[0] if get_origin(kind) in (Union, UnionType) and len(others) == 1 else kind
+
+
 def _read(function: Callable[..., Any], *, method: bool, all_settings: bool = False) -> _Signature:
     hints, signature = get_type_hints(function, include_extras=True), _Signature()
     for name, parameter in list(inspect.signature(function).parameters.items())[method:]:
@@ -161,10 +203,12 @@ def _read(function: Callable[..., Any], *, method: bool, all_settings: bool = Fa
         elif all_settings or has_default or parameter.kind is parameter.KEYWORD_ONLY:
             default = msgspec.field(default_factory=partial(copy, parameter.default))
             signature.settings.append((name, kind, default) if has_default else (name, kind))
-        elif get_origin(kind) in (Iterator, Iterable):
+        elif get_origin(kind) in (Iterator, Iterable, AsyncIterator, AsyncIterable):
             raise TypeError(f"'{name}' cannot be an iterator. Mark the function @per_piece, or subclass Stage")
         else:
-            signature.inputs[name] = kind
+            signature.inputs[name] = _without_none(kind)
+            if signature.inputs[name] is not kind:
+                signature.optional.add(name)
     return signature
 
 
@@ -177,8 +221,6 @@ def as_stage(target: Any) -> type[Stage]:
     function = inspect.getattr_static(target, "__call__", None) if is_class else target
     if not inspect.isfunction(function):
         raise TypeError("it must be a function, a class with __call__, or a subclass of Stage")
-    if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
-        raise TypeError("it must not be async")
     signature = _read(function, method=is_class)
     options = []
     if is_class and inspect.isfunction(target.__init__):
@@ -189,18 +231,19 @@ def as_stage(target: Any) -> type[Stage]:
     if piecewise and len(signature.inputs) != 1:
         raise TypeError("@per_piece needs exactly one input")
     returns = get_type_hints(function).get("return", Any)
-    if get_origin(returns) in (Iterator, Iterable, Generator):
+    if get_origin(returns) in (Iterator, Iterable, Generator, AsyncIterator, AsyncIterable, AsyncGenerator):
         returns = (*get_args(returns), Any)[0]
-    if type(None) in get_args(returns) and len(get_args(returns)) == 2:  # None stands for no piece
-        returns = next(kind for kind in get_args(returns) if kind is not type(None))
+    returns = _without_none(returns)  # None stands for no piece
     members = {
         "target": target,
         "signature": signature,
         "piecewise": piecewise,
+        "is_async": inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function),
         "from_setup": [name for name, *_ in from_setup],
         "needs_model": any(name == "model" and not default for name, _, *default in from_setup),
         "resumable": target in _RESUMABLE or function in _RESUMABLE,
         "inputs": signature.inputs,
+        "optional": frozenset(signature.optional),
         "outputs": {_PORT_NAMES.get(returns, "out"): returns},
         "Options": msgspec.defstruct("Options", options, bases=(Settings,), kw_only=True),
         "Params": msgspec.defstruct("Params", signature.settings, bases=(Settings,), kw_only=True),

@@ -88,6 +88,38 @@ class Words(Struct, frozen=True):
     words: list[Word]
 
 
+class Phrase(Struct, frozen=True):
+    """A stretch of speech that Whisper heard at once, in seconds from the start of its sound."""
+
+    text: str
+    start: float
+    end: float
+    words: list[Word]
+    tokens: list[int]
+    logprob: float  # the mean of its tokens'
+    no_speech: float  # the probability that nobody speaks
+
+
+class Transcription(Struct, frozen=True):
+    """All that was heard in one sound."""
+
+    phrases: list[Phrase]
+    language: str | None
+    seconds: float
+
+    @property
+    def text(self) -> str:
+        return " ".join(phrase.text for phrase in self.phrases)
+
+
+class ToolCall(Struct, frozen=True):
+    """A function that the thinker wants called."""
+
+    id: str
+    name: str
+    arguments: str  # JSON
+
+
 class Embedding(Struct, frozen=True):
     """One vector for a whole text."""
 

@@ -20,6 +20,8 @@ STAGES = {
     "piper_codec": f"{__package__}.families.piper.codec:PiperCodec",
 }
 
+REMOTE_THINKER = f"{__package__}.thinker.remote:RemoteThinker"  # it has other ports, and another journal
+
 # By stage, then by the `model_type` in a checkpoint's config.json: a name in families/.
 FAMILIES = {
     "thinker": {  # each is a `ThinkerFamily`

@@ -19,6 +19,9 @@ class Request(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     messages: list[dict[str, Any]] | None = None
     token_ids: list[int] | None = None
     prompt_embeds: Any = None
+    tools: list[dict[str, Any]] = []
+    tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool = True
     voice: str | None = None
     language: str | None = None
     instructions: str | None = None

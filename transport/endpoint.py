@@ -30,9 +30,9 @@ class Poller:
 
     def __init__(self) -> None:
         self._poller = zmq.Poller()
-        self._handlers: dict[Any, Callable[[], None]] = {}
+        self._handlers: dict[Any, Callable[[], object]] = {}
 
-    def add(self, source: zmq.Socket[bytes] | int, handler: Callable[[], None]) -> None:
+    def add(self, source: zmq.Socket[bytes] | int, handler: Callable[[], object]) -> None:
         self._poller.register(source, _POLLIN)
         self._handlers[source] = handler
 

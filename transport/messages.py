@@ -108,6 +108,7 @@ class Played(_Message, frozen=True):
 
 class Abort(_Message, frozen=True):
     key: int
+    resumes: bool = False  # another attempt will follow
 
 
 class Record(_Message, frozen=True):
@@ -127,6 +128,7 @@ class Done(_Message, frozen=True):
     times: tuple[float, float, float] = (0, 0, 0)  # since the epoch: its start, first output and end
     prompt_tokens: int | None = None
     warnings: list[str] = []
+    reply_tokens: int | None = None
 
 
 class Failure(_Message, frozen=True):
@@ -134,6 +136,7 @@ class Failure(_Message, frozen=True):
     replica: str
     message: str
     traceback: str | None  # None when the request is at fault
+    outage: bool = False  # or when something that the stage relies on is
 
 
 class Hello(_Message, frozen=True):
@@ -150,6 +153,7 @@ class Ready(_Message, frozen=True):
     asks: dict[str, Any]
     voices: list[str]
     takes_sound: bool = True
+    takes_tools: bool = True
 
 
 class Stats(_Message, frozen=True):

@@ -22,6 +22,7 @@ from .graph_argument import load_graph
 
 # Longer than clients keep an idle connection, or one of them sends a request just as we close it.
 _KEEP_ALIVE_SECONDS = 130
+_PING_SECONDS = 60  # to answer a ping, after which a client counts as gone
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -45,7 +46,10 @@ def main(arguments: argparse.Namespace) -> int:
             make_app(service, key),
             log_level="warning",
             access_log=False,
-            ws="none",
+            ws="websockets-sansio",
+            ws_max_size=graph.serve.body_mib << 20,
+            ws_ping_timeout=_PING_SECONDS,
+            ws_per_message_deflate=False,  # sound does not shrink enough to pay for it
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=arguments.drain_seconds,
         )

@@ -18,6 +18,7 @@ from ..transport.messages import DRIVER, Hello, LostLink, Ready
 from ..transport.wire import typed
 from ..worker.loop import serve
 from ..worker.runner import StageRunner
+from ..worker.waker import Waker
 from .control import Died, ReplicaSpec, Spawn
 from .folders import private_folder, remove_folder
 from .placement import local_cpus, summed
@@ -55,15 +56,15 @@ def _greet(spawn: Spawn, replica: str, folder: Path, node: str, poller: Poller) 
 def _live(spawn: Spawn, endpoints: list[Endpoint], poller: Poller) -> Died:
     threads, name = _prepare(spawn), spawn.specs[0].replica
     runners: dict[str, StageRunner] = {}
-    greetings = []
+    greetings, wake = [], Waker(poller)
     try:
         with contextlib.ExitStack() as cleanup:
             for spec, endpoint in zip(spawn.specs, endpoints, strict=True):
                 replica = spec.replica
                 try:
-                    stage = cleanup.enter_context(contextlib.closing(_build(spec, threads)))
-                    takes_sound = bool(spec.inputs or stage.takes_sound())
-                    greetings.append(Ready(replica, dict(stage.asks()), list(map(str, stage.voices())), takes_sound))
+                    stage = cleanup.enter_context(contextlib.closing(_build(spec, threads, wake)))
+                    takes = bool(spec.inputs or stage.takes_sound()), bool(stage.takes_tools())
+                    greetings.append(Ready(replica, dict(stage.asks()), list(map(str, stage.voices())), *takes))
                 except (SetupError, NotAStage) as error:
                     return Died(replica, f"could not start: {error}")
                 except (Exception, SystemExit):
@@ -96,8 +97,8 @@ def _prepare(spawn: Spawn) -> int:
     return threads
 
 
-def _build(spec: ReplicaSpec, threads: int) -> Stage:
-    kind = find_stage(spec.uses, Path(spec.stage_folder))
+def _build(spec: ReplicaSpec, threads: int, wake: Waker) -> Stage:
+    kind = find_stage(spec.uses, Path(spec.stage_folder), spec.options.get("engine"))
     return kind.load(
         Setup(
             options=typed(spec.options, kind.Options),
@@ -108,5 +109,6 @@ def _build(spec: ReplicaSpec, threads: int) -> Stage:
             threads=threads,
             inputs=spec.inputs,
             outputs=spec.outputs,
+            wake=wake,
         )
     )

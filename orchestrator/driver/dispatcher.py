@@ -136,14 +136,16 @@ class Dispatcher:
         return False
 
     def _restart(self, state: RequestState, dead: list[str]) -> None:
-        self._stop_attempt(state)
+        self._stop_attempt(state, resumes=True)
         state.interrupt(dead)
         self._start(state)
 
     def _start(self, state: RequestState) -> None:
         try:
             chosen = {
-                stage: self._replicas.choose(stage, stage_plan.replica)
+                stage: self._replicas.choose(
+                    stage, stage_plan.replica, state.last_replicas.get(stage, stage_plan.affinity)
+                )
                 for stage, stage_plan in state.plan.stages.items()
             }
         except StageError as error:
@@ -172,10 +174,10 @@ class Dispatcher:
             self._isolated = None
             self.start_waiting()
 
-    def _stop_attempt(self, state: RequestState) -> None:
+    def _stop_attempt(self, state: RequestState, *, resumes: bool = False) -> None:
         self._waiting.pop(state, None)
         if self._running.pop(state.key, None):
-            state.abort()
+            state.abort(resumes=resumes)
 
     def _finish(self, state: RequestState, error: Exception | None, *, aborted: bool = False) -> None:
         self.states.remove(state)

@@ -38,7 +38,7 @@ class Driver:
 
     def __init__(self, graph: Graph, progress: Callable[[str], None]) -> None:
         self.graph, self._show = graph, progress
-        self.started: Future[tuple[list[str], bool]] = Future()  # the voices, and whether it takes sound
+        self.started: Future[tuple[list[str], bool, bool]] = Future()  # the voices; whether it takes sound, and tools
         self._admission = Admission(graph)
         self._poller = Poller()
         self._timers: list[tuple[float, int, Callable[[], None]]] = []
@@ -188,7 +188,8 @@ class Driver:
                 self.replicas.on_ready(replica, message)
                 self.dispatcher.start_waiting()
                 if not self.started.done() and not self.replicas.loading():
-                    self.started.set_result((self.replicas.voices(), self.replicas.takes_sound()))
+                    takes = self.replicas.takes_sound(), self.replicas.takes_tools()
+                    self.started.set_result((self.replicas.voices(), *takes))
             case m.Stats():
                 self._admission.observe(replica.assignment.stage, replica.stats, message)
                 replica.stats, replica.silence, replica.overrun = message, 0, 0

@@ -14,7 +14,7 @@ from ..cluster.placement import Assignment, check_fit, place
 from ..errors import GraphError, StageError
 from ..graph.graph import Graph
 from ..results import Replica
-from ..stages import Gauges
+from ..stages import Gauges, ToolCall
 from ..transport import messages as m
 from ..transport.endpoint import Endpoint
 from ..transport.messages import DRIVER
@@ -183,8 +183,8 @@ class Replicas:
         if self._unspawned:
             self._later(0, self._spawn_in_turn)
 
-    def choose(self, stage: str, pin: int | None) -> ReplicaState | None:
-        """The working replica with the least load, or None if one is on its way."""
+    def choose(self, stage: str, pin: int | None, affinity: int | None = None) -> ReplicaState | None:
+        """The working replica of that affinity, or else with the least load. None if one is on its way."""
         candidates = [
             each
             for each in self._by_assignment.values()
@@ -192,6 +192,8 @@ class Replicas:
         ]
         if all(replica.death for replica in candidates):
             raise StageError(stage, str(candidates[0].death))
+        if affinity is not None and (usual := candidates[affinity % len(candidates)]).ready:
+            return usual
         # By the load of whole processes, so that stages which share one make the same choice.
         ready = [replica for replica in candidates if replica.ready]
         return min(ready, key=lambda replica: sum(len(each.active) for each in self.colocated(replica)), default=None)
@@ -203,6 +205,11 @@ class Replicas:
 
     def takes_sound(self) -> bool:
         return all(each.ready.takes_sound for each in self._by_assignment.values() if each.ready)
+
+    def takes_tools(self) -> bool:
+        calls = self._graph.output_of(ToolCall)
+        callers = [each for each in self._by_assignment.values() if calls and each.assignment.stage == calls.source]
+        return any(each.ready and each.ready.takes_tools for each in callers)
 
     def status(self) -> list[Replica]:
         return [

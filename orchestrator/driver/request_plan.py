@@ -11,8 +11,9 @@ from msgspec.structs import asdict, replace
 
 from ..graph.graph import REQUEST, Edge, Graph
 from ..graph.validation import Invalid, convert
-from ..stages import Audio, Request, RequestError, Role
+from ..stages import Audio, Request, RequestError, Role, ToolCall
 from ..stages.errors import suggest
+from ..stages.inputs.tools import read_tools
 from ..stages.playback import Playback
 from ..transport.messages import Data
 from ..transport.tensors import is_tensor
@@ -31,6 +32,7 @@ class StagePlan:
     params: dict[str, Any]
     seed: int
     replica: int | None
+    affinity: int | None
     spoken: frozenset[str]  # its output ports that reach a talker
 
 
@@ -81,6 +83,7 @@ def plan_request(
     if not 0 <= seed < 2**63:
         raise RequestError(f"`seed` must be from 0 to 2**63 - 1, not {seed}")
     _check_sendable(graph, fields)
+    read_tools(request)
 
     edges = _needed_edges(graph, request)
     reads_text = any(edge.source == REQUEST for edge in edges)
@@ -135,9 +138,11 @@ def _needed_edges(graph: Graph, request: Request) -> list[Edge]:
     if not names:
         raise RequestError(f"`outputs` is empty. Choose from: {', '.join(graph.outputs)}.")
     for name in names:
-        if name not in graph.outputs:
+        if name not in graph.outputs and name not in graph.taps:
             raise RequestError(f"`outputs`: the graph has no output '{name}'. {suggest(name, graph.outputs)}")
-    edges = [edge for edge in graph.inputs_of(REQUEST) if edge.target_port in names]
+    if request.tools and (calls := graph.output_of(ToolCall)):
+        names = [*names, calls.target_port]
+    edges = [edge for edge in [*graph.inputs_of(REQUEST), *graph.taps.values()] if edge.target_port in names]
     for stage, node in reversed(graph.nodes.items()):
         readers = [edge for edge in edges if edge.source == stage]
         if readers and node.kind.takes(request):
@@ -159,7 +164,7 @@ def _stage_plan(graph: Graph, stage: str, request: Request, seed: int, edges: li
         raise RequestError(f"`params`: stage '{stage}' {error}") from None
     name = f"{seed if routing.seed is None else routing.seed}/{stage}"
     own_seed = int.from_bytes(hashlib.sha256(name.encode()).digest()[:8]) >> 1
-    return StagePlan(params, own_seed, routing.replica, _spoken_ports(graph, stage, edges))
+    return StagePlan(params, own_seed, routing.replica, routing.affinity, _spoken_ports(graph, stage, edges))
 
 
 def _spoken_ports(graph: Graph, stage: str, edges: list[Edge]) -> frozenset[str]:

@@ -59,6 +59,8 @@ class RequestState:
     def __init__(self, graph: Graph, plan: RequestPlan, reader: Reader, send: Send) -> None:
         self.plan, self.reader = plan, reader
         self._graph, self._send = graph, send
+        self._edges = {edge.id: edge for edge in plan.edges}
+        self.last_replicas: dict[str, int] = {}  # by stage, the index that the last attempt had
         self._attempt = _Attempt(-1, {}, set(), [], {})
         self.forget()
         self._earlier: deque[Span] = deque(maxlen=_EARLIER_SPANS)
@@ -166,13 +168,14 @@ class RequestState:
     def interrupt(self, crashed: Collection[str]) -> None:
         """A failure has ended the current attempt, which has been aborted. Another will follow."""
         self._earlier += self._spans("interrupted", crashed)
+        self.last_replicas |= {stage: replica.assignment.index for stage, replica in self._attempt.replicas.items()}
         self._attempt.replicas = {}
 
-    def abort(self) -> None:
+    def abort(self, *, resumes: bool = False) -> None:
         """Stop the current attempt in every stage."""
         for replica in self._attempt.replicas.values():
             if self._attempt.key in replica.active:
-                self._send(replica.name, m.Abort(self._attempt.key))
+                self._send(replica.name, m.Abort(self._attempt.key, resumes))
         self._attempt.senders.clear()
         self._attempt.held.clear()
 
@@ -195,7 +198,7 @@ class RequestState:
             if receiver := self._attempt.receivers.get(message.edge):
                 receiver.accept(message)
                 if receiver.queue and isinstance(data := receiver.queue.popleft(), m.Data):
-                    self._hold(self._graph.edges[message.edge].source, data)
+                    self._hold(self._edges[message.edge].source, data)
             return
         stage = message.replica.partition("/")[0]
         if isinstance(message, m.Began):
@@ -204,6 +207,8 @@ class RequestState:
                 self._send(message.replica, m.Proceed(message.key))
         elif not isinstance(message, m.Failure):
             self._hold(stage, message)
+        elif message.outage:
+            raise StageError(stage, f"got no answer: {message.message}")
         elif message.traceback is None:
             raise RequestError(f"{stage}: {message.message}")
         else:
@@ -232,7 +237,7 @@ class RequestState:
         return all(len(self._journals[stage]) >= length for stage, length in behind.items())
 
     def _release(self, data: m.Data) -> None:
-        edge, took = self._graph.edges[data.edge], partial(self._took, self._attempt.receivers[data.edge])
+        edge, took = self._edges[data.edge], partial(self._took, self._attempt.receivers[data.edge])
         try:
             length = size(piece := typed(data.payload, edge.payload))
         except Exception as error:  # it is a user's type, and this thread serves every request
@@ -261,11 +266,13 @@ class RequestState:
         for done in (self._attempt.done[stage] for stage in self.plan.stages if stage in self._attempt.done):
             result.finish_reason = "length" if done.reason == "length" else result.finish_reason
             result.prompt_tokens = result.prompt_tokens or done.prompt_tokens
+            result.reply_tokens = result.reply_tokens or done.reply_tokens
             result.warnings += [warning for warning in done.warnings if warning not in result.warnings]
         sampled = [stage for stage in self.plan.stages if self._graph.nodes[stage].kind.journal_entry is Tokens]
         if sampled and (journal := self._journals[sampled[-1]]):
             tokens = join(typed(journal, list[Tokens]))
             result.token_ids, result.logprobs = tokens.ids, tokens.logprobs or None
+            result.reply_tokens = len(tokens.ids)
         return result
 
     def _spans(self, unfinished: str, crashed: Collection[str] = ()) -> list[Span]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ..stages import Stage
 from ..stages.contract import Shortcut
@@ -16,7 +17,7 @@ from ..stages.errors import suggest
 from ..stages.payloads import DIVISIBLE
 from .document import Document, Keys
 from .registry import NotAStage, find_stage
-from .schema import VERSION, Device, GraphFile, Limits, Routing, ServeOptions, StageConfig
+from .schema import VERSION, ConversationOptions, Device, GraphFile, Limits, Routing, ServeOptions, StageConfig
 from .validation import Invalid, convert
 
 REQUEST = "request"  # the source of `request.text`, and the reader of the graph's outputs
@@ -78,6 +79,8 @@ class Graph:
         file = self._convert(top, GraphFile, (), "the graph", "key")
         self.limits = self._convert(file.limits, Limits, ("limits",), "`limits`", "key")
         self.serve = self._convert(file.serve, ServeOptions, ("serve",), "`serve`", "key")
+        options = self._convert(file.conversation, ConversationOptions, ("conversation",), "`conversation`", "key")
+        self.conversation = replace(options, turn_model=self._model(options.turn_model, ("conversation", "turn_model")))
         self.cpu_hint = file.cpu_hint
         self.nodes = {name: self._node(name, data, file) for name, data in file.stages.items()}
         self.edges: list[Edge] = []
@@ -94,6 +97,7 @@ class Graph:
                 self._add_shortcut(node, shortcut)
         self._sort()
         self._check_workers()
+        self.taps = self._taps()  # what a request may name as STAGE.PORT, although it is not among `outputs`
 
     @classmethod
     def load(cls, source: str | Path, overrides: Mapping[str, Any] | None = None) -> "Graph":
@@ -105,6 +109,11 @@ class Graph:
         outputs = self.outputs.items()
         usual = [name for name, edge in outputs if edge.source_port not in self.nodes[edge.source].kind.on_request]
         return usual or list(self.outputs)
+
+    def output_of(self, payload: type, stage: str | None = None) -> Edge | None:
+        """The first output of that type, or else the last stage's tap."""
+        edges = [*self.outputs.values(), *reversed(self.taps.values())]
+        return next((edge for edge in edges if edge.payload is payload and stage in (None, edge.source)), None)
 
     def inputs_of(self, stage: str) -> list[Edge]:
         return [edge for edge in self.edges if edge.target == stage]
@@ -127,6 +136,11 @@ class Graph:
         except Invalid as error:
             raise self.document.error((*keys, *error.keys), f"{owner} {error}") from None
 
+    def _model(self, name: str, keys: Keys) -> str:
+        """A path, if there is one of that name beside the graph."""
+        local = self.document.folder(keys) / Path(name).expanduser()
+        return str(local.resolve()) if local.exists() else name
+
     def _node(self, name: str, data: Any, file: GraphFile) -> StageNode:
         keys, owner, error = ("stages", name), f"stage '{name}'", self.document.error
         if name == REQUEST or not re.fullmatch(r"\w[\w-]*", name):
@@ -139,7 +153,7 @@ class Graph:
         config = self._convert({key: data[key] for key in data if key in common}, StageConfig, keys, owner, "option")
         folder = self.document.folder((*keys, "uses"))
         try:
-            kind = find_stage(config.uses, folder)
+            kind = find_stage(config.uses, folder, data.get("engine"))
         except NotAStage as cause:
             raise error((*keys, "uses"), f"{owner} uses '{config.uses}', but {cause}") from cause.__cause__
         if taken := sorted(set(kind.Options.__struct_fields__) & set(common)):
@@ -151,8 +165,7 @@ class Graph:
 
         model = config.model or file.model
         if model:
-            local = self.document.folder((*keys, "model") if config.model else ("model",)) / Path(model).expanduser()
-            model = str(local.resolve()) if local.exists() else model
+            model = self._model(model, (*keys, "model") if config.model else ("model",))
         elif kind.needs_model:
             raise error(keys, f"{owner} needs a `model`: a hub name or a folder, here or at the top of the graph")
         node = StageNode(name, kind, config, folder, model, config.device or file.device, options)
@@ -250,6 +263,14 @@ class Graph:
                     f"stage '{node.name}' has `{key}: {node.options[key]}`, but its `{shortcut.port}` must match stage "
                     f"'{reader.name}', which needs {value}. Set `{shortcut.port}: false`.",
                 )
+
+    def _taps(self) -> dict[str, Edge]:
+        taps: dict[str, Edge] = {}
+        for stage, node in self.nodes.items():
+            for port in sorted(node.kind.on_request & node.kind.outputs.keys()):
+                name = f"{stage}.{port}"
+                taps[name] = Edge(len(self.edges) + len(taps), stage, port, REQUEST, name, node.kind.outputs[port])
+        return taps
 
     def _check_workers(self) -> None:
         for node in (node for node in self.nodes.values() if node.config.worker):

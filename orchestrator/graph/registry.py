@@ -10,7 +10,7 @@ from types import ModuleType
 from ..stages import Stage
 from ..stages.errors import suggest
 from ..stages.functions import as_stage
-from ..stages.registry import STAGES
+from ..stages.registry import REMOTE_THINKER, STAGES
 
 ENTRY_POINTS = "omni_orchestrate.stages"
 
@@ -19,8 +19,10 @@ class NotAStage(Exception):
     pass
 
 
-def find_stage(uses: str, folder: Path) -> type[Stage]:
+def find_stage(uses: str, folder: Path, engine: object = None) -> type[Stage]:
     """A file is looked for in `folder`, then in the working directory, which is all that another node may have."""
+    if (uses, engine) == ("thinker", "openai"):
+        uses = REMOTE_THINKER
     if ":" not in uses:
         plugins = {} if uses in STAGES else {point.name: point.value for point in entry_points(group=ENTRY_POINTS)}
         known = plugins | STAGES

@@ -10,7 +10,16 @@ from ..stages import Settings
 VERSION = 1
 
 Device = Literal["auto", "cpu", "cuda"]
-Route = Literal["/v1/audio/speech", "/v1/chat/completions", "/v1/embeddings", "/v1/classify"]
+Route = Literal[
+    "/v1/audio/speech",
+    "/v1/chat/completions",
+    "/v1/embeddings",
+    "/v1/classify",
+    "/v1/realtime",
+    "/v1/audio/transcriptions",
+    "/tts/websocket",
+    "/tts/bytes",
+]
 
 # As a browser writes it: in lower case, with no path, and without its scheme's usual port.
 _ORIGIN = r"(?!http://.*:80$|https://.*:443$)[a-z][a-z0-9+.-]*://([a-z0-9_.-]+|\[[0-9a-f:]+\])(:\d+)?"
@@ -31,6 +40,18 @@ class Limits(Settings, frozen=True):
     errors: Annotated[int, Meta(ge=1)] | None = 5
 
 
+class ConversationOptions(Settings, frozen=True):
+    # After so much silence, work on the answer begins. None waits for the end of the turn.
+    pause_ms: Annotated[int, Meta(ge=0, le=10_000)] | None = 60
+    turn_model: str = "pipecat-ai/smart-turn-v3"  # for `semantic_vad`: a hub name, a folder or an ONNX file
+    sound_seconds: Annotated[float, Meta(ge=1, le=600)] = 600  # of one turn, and of the sounds in a history
+    history_items: Annotated[int, Meta(ge=2)] = 2048
+    history_characters: Annotated[int, Meta(ge=1)] = 500_000
+    # Of the server's sockets.
+    sessions: Annotated[int, Meta(ge=1)] = 256
+    idle_seconds: Annotated[float, Meta(gt=0)] = 900
+
+
 class GraphFile(Settings, frozen=True, kw_only=True):
     version: int = VERSION
     model: str | None = None
@@ -38,6 +59,7 @@ class GraphFile(Settings, frozen=True, kw_only=True):
     cpu_hint: str | None = None  # said once, when stages that ask for a GPU find none
     limits: dict[str, Any] = {}
     serve: dict[str, Any] = {}
+    conversation: dict[str, Any] = {}
     stages: Annotated[dict[str, Any], Meta(min_length=1)]
     outputs: Annotated[dict[str, str | None], Meta(min_length=1)]
 
@@ -65,6 +87,7 @@ class Routing(Settings, frozen=True):
 
     seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] | None = None
     replica: Annotated[int, Meta(ge=0)] | None = None
+    affinity: Annotated[int, Meta(ge=0)] | None = None  # equal ones go to the same replica, while that one works
 
 
 class ServeOptions(Settings, frozen=True):

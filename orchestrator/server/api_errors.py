@@ -12,12 +12,12 @@ from starlette.responses import Response
 
 from ..errors import OverloadedError, PipelineError, RequestTimeout, StageError
 from ..stages import RequestError
+from ..stages.errors import is_context_full
 
 log = logging.getLogger("omni_orchestrate.server")
 
 NOT_AN_OBJECT = "the body must be a JSON object, sent with `Content-Type: application/json`"
 
-_CONTEXT_FULL = re.compile(r"[\w-]+: the prompt takes \d+ positions")  # as both engines say it, after the stage's name
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _USUAL_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 
@@ -47,7 +47,7 @@ def explain(error: BaseException) -> ApiError:
         case ApiError():
             return error
         case RequestError():
-            return ApiError(str(error), code="context_length_exceeded" if _CONTEXT_FULL.match(str(error)) else None)
+            return ApiError(str(error), code="context_length_exceeded" if is_context_full(error) else None)
         case OverloadedError():
             return ApiError(str(error), status=429, code="overloaded")
         case RequestTimeout():

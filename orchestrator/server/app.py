@@ -9,7 +9,7 @@ from pathlib import PurePath
 from typing import Any
 
 import numpy as np
-from fastapi import APIRouter, FastAPI, Request, Response, Security
+from fastapi import APIRouter, FastAPI, Request, Response, Security, WebSocket
 from fastapi.exceptions import RequestValidationError
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.security import HTTPBearer
@@ -20,12 +20,15 @@ from ..audio_encoding import MEDIA_TYPES, AudioEncoder
 from ..stages import RequestError
 from .api_errors import NOT_AN_OBJECT, ApiError, explain
 from .bodies import BodyRoute
-from .capabilities import CHAT, CLASSIFY, EMBEDDINGS, SPEECH
+from .capabilities import CHAT, CLASSIFY, EMBEDDINGS, REALTIME, SPEECH, TRANSCRIPTIONS, TTS_BYTES, TTS_SOCKET
 from .middleware import ApiMiddleware
+from .realtime.session import RealtimeSession
 from .response import JSON, SSE
-from .routes import chat, models, pooling, probes, speech
+from .routes import chat, models, pooling, probes, speech, transcriptions, tts
+from .routes.tts_socket import TtsSession
 from .schemas import ChatBody, EmbeddingsBody, ErrorBody, PoolingBody, SpeechBody
 from .service import REMEMBERED, Service
+from .sockets import serve_socket
 
 _PAGE_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _PAGE_HEADERS = {
@@ -61,6 +64,7 @@ def make_app(service: Service, key: str | None) -> FastAPI:
     described = [Security(HTTPBearer(auto_error=False))] if key else []  # it is the middleware that checks
     failures: dict[int | str, dict[str, Any]] = {"4XX": {"model": ErrorBody}, "5XX": {"model": ErrorBody}}
     app.include_router(_api(service), dependencies=described, responses=failures)
+    app.include_router(_sockets(service))
     app.include_router(_operation(service))
     app.include_router(_page(), include_in_schema=False)
     return app
@@ -89,6 +93,16 @@ def _api(service: Service) -> APIRouter:
     @router.post(CHAT, responses=_gives(JSON, SSE))
     async def create_chat_completion(body: ChatBody) -> Response:
         return chat.complete(service, body)
+
+    @router.post(TRANSCRIPTIONS, responses=_gives(JSON, "text/plain", SSE), openapi_extra=transcriptions.form_schema())
+    async def create_transcription(request: Request) -> Response:
+        return await transcriptions.transcribe(service, request)
+
+    @router.post(
+        TTS_BYTES, response_class=Response, responses=_gives("application/octet-stream", "audio/wav", "audio/mpeg")
+    )
+    async def create_speech_bytes(body: tts.TtsBody) -> Response:
+        return tts.speak(service, body)
 
     @router.post(EMBEDDINGS)
     async def create_embeddings(body: EmbeddingsBody) -> Response:
@@ -121,6 +135,21 @@ def _api(service: Service) -> APIRouter:
         if id not in service.timelines:
             raise ApiError(f"none of the last {REMEMBERED} requests to end has this id", "id", status=404)
         return service.timelines[id]
+
+    return router
+
+
+def _sockets(service: Service) -> APIRouter:
+    router = APIRouter()
+
+    @router.websocket(REALTIME)
+    async def realtime(socket: WebSocket) -> None:
+        intent = socket.query_params.get("intent")
+        await serve_socket(service, socket, REALTIME, lambda id: RealtimeSession(service, id, intent))
+
+    @router.websocket(TTS_SOCKET)
+    async def speech_socket(socket: WebSocket) -> None:
+        await serve_socket(service, socket, TTS_SOCKET, lambda _: TtsSession(service))
 
     return router
 

@@ -9,7 +9,7 @@ import json
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from typing import Any, get_type_hints
+from typing import Any, TypeVar, get_type_hints
 
 import msgspec
 from fastapi import Request, Response
@@ -18,6 +18,8 @@ from pydantic import ValidationError
 
 from .api_errors import NOT_AN_OBJECT, ApiError, invalid_body
 from .schemas import Body
+
+B = TypeVar("B", bound=Body)
 
 MOST_VALUES = 2**21  # token ids need this many
 MOST_COMPOUNDS = 2**17  # of the values, the costly ones: lists, objects and strings, with the objects' keys
@@ -47,13 +49,22 @@ class BodyRoute(APIRoute):
         return handle_with_body
 
 
-async def read_body(data: bytes, schema: type[Body]) -> Body:
+def validated(data: Any, schema: type[B], field: str | None = None) -> B:
+    """`field` is where the data stands in its message."""
+    try:
+        return schema.model_validate(data)
+    except ValidationError as error:
+        errors = error.errors(include_url=False, include_input=False)
+        raise invalid_body([{**each, "loc": (*filter(None, [field]), *each["loc"])} for each in errors]) from None
+
+
+async def read_body(data: bytes, schema: type[B]) -> B:
     if len(data) <= _SMALL:
         return _parse(data, schema)
     return await asyncio.wrap_future(_reader.submit(_parse, data, schema))
 
 
-def _parse(data: bytes, schema: type[Body]) -> Body:
+def _parse(data: bytes, schema: type[B]) -> B:
     try:
         text = data.decode(json.detect_encoding(data))
         if _too_many_values(text):
@@ -65,9 +76,7 @@ def _parse(data: bytes, schema: type[Body]) -> Body:
                     status=413,
                 )
         # A Python function for each integer lets go of the GIL now and then, which the parser's own does not.
-        return schema.model_validate(json.loads(text, parse_int=lambda digits: int(digits)))
-    except ValidationError as error:
-        raise invalid_body(error.errors(include_url=False, include_input=False)) from None
+        return validated(json.loads(text, parse_int=lambda digits: int(digits)), schema)
     except msgspec.ValidationError:
         raise ApiError(NOT_AN_OBJECT) from None
     except json.JSONDecodeError as error:

@@ -1,14 +1,20 @@
-"""The API key and the size limit, which a request must pass before any of its body is read."""
+"""The API key, a browser's origin and the size limit, which a request must pass before any of its body is read."""
 
 import asyncio
 import secrets
+from collections.abc import Iterator
 
-from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from .api_errors import ApiError
+from .capabilities import TRANSCRIPTIONS, TTS_SOCKET
 from .service import Service
+
+PUBLIC = ("/", "/health", "/ready", "/metrics", "/openapi.json")  # and the page's own files. None reads a body.
+
+_KEY_PROTOCOL = "openai-insecure-api-key."  # a browser can put no header on a WebSocket
 
 
 class ApiMiddleware:
@@ -18,9 +24,11 @@ class ApiMiddleware:
         self._limit, self._too_large = mib << 20, f"the body is larger than {mib} MiB, the graph's `serve.body_mib`"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or not scope["path"].startswith("/v1"):  # no other route reads a body
+        if scope["type"] == "lifespan" or (
+            scope["type"] == "http" and (scope["path"] in PUBLIC or scope["path"].startswith("/page/"))
+        ):
             return await self._app(scope, receive, send)
-        if refusal := self._refusal(Headers(scope=scope)):
+        if refusal := self._refusal(HTTPConnection(scope)):
             return await refusal.response()(scope, receive, send)
         while self._service.starting:
             await asyncio.sleep(0.05)
@@ -34,15 +42,36 @@ class ApiMiddleware:
                 raise HTTPException(413, self._too_large)
             return message
 
-        await self._app(scope, counted, send)
+        # uvicorn holds each message of a WebSocket to the same limit.
+        await self._app(scope, counted if scope["type"] == "http" else receive, send)
 
-    def _refusal(self, headers: Headers) -> ApiError | None:
-        scheme, _, given = headers.get("authorization", "").partition(" ")
-        if self._key and not (
-            scheme.lower() == "bearer" and secrets.compare_digest(given.strip().encode(), self._key.encode())
-        ):
+    def _refusal(self, request: HTTPConnection) -> ApiError | None:
+        key = self._key
+        if key and not any(secrets.compare_digest(given.strip().encode(), key.encode()) for given in _keys(request)):
             message = "the API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
             return ApiError(message, status=401, code="invalid_api_key")
-        if int(headers.get("content-length", 0)) > self._limit:
+        if not self._allows_origin(request):
+            message = "this page's origin is not the server's own, and is not in the graph's `serve.cors_origins`"
+            return ApiError(message, status=403, code="origin_not_allowed")
+        if int(request.headers.get("content-length", 0)) > self._limit:
             return ApiError(self._too_large, status=413)
         return None
+
+    def _allows_origin(self, request: HTTPConnection) -> bool:
+        """A browser lets any page open a socket or post a form. For JSON it asks first, and CORS refuses."""
+        headers, is_socket = request.headers, request.scope["type"] == "websocket"
+        if (origin := headers.get("origin")) is None or not (is_socket or request.scope["path"] == TRANSCRIPTIONS):
+            return True
+        ours = [headers.get(name, "").lower() for name in ("host", "x-forwarded-host")]
+        host = origin.lower().partition("://")[2]
+        return bool(host and host in ours) or origin in self._service.capabilities.graph.serve.cors_origins
+
+
+def _keys(request: HTTPConnection) -> Iterator[str]:
+    scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
+    if scheme.lower() == "bearer":
+        yield bearer
+    yield request.headers.get("x-api-key", "")
+    yield from (each.removeprefix(_KEY_PROTOCOL) for each in request.scope.get("subprotocols", ()))
+    if request.scope["path"] == TTS_SOCKET:  # as Cartesia's browser client sends it
+        yield request.query_params.get("api_key", "")

@@ -48,11 +48,16 @@ class SpeechBody(Generation):
     input: Text
     voice: Name | VoiceId | None = None
     instructions: str | None = Field(None, max_length=4096)
-    response_format: Literal["mp3", "opus", "aac", "flac", "wav", "pcm"] = "mp3"
+    response_format: Literal["mp3", "opus", "aac", "flac", "wav", "pcm", "ulaw", "alaw"] = "mp3"
     speed: float = Field(1, ge=0.25, le=4)
     stream_format: Literal["audio", "sse"] = "audio"
     sample_rate: Rate = 24000
     stream: bool = Field(True, description="False gives one whole file, whose header states its length.")
+
+    @property
+    def rate(self) -> int:
+        is_g711 = self.response_format in ("ulaw", "alaw")
+        return 8000 if is_g711 and "sample_rate" not in self.model_fields_set else self.sample_rate
 
 
 class InputAudio(Body):
@@ -80,6 +85,8 @@ class ChatMessage(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Annotated[list[ContentPart], Field(max_length=256, fail_fast=True)] | None = None
     audio: EarlierAudio | None = None
+    tool_calls: Annotated[list[dict[str, Any]], Field(max_length=256, fail_fast=True)] | None = None
+    tool_call_id: Name | None = None
 
 
 class ChatAudio(Body):
@@ -112,12 +119,14 @@ class ChatBody(Generation):
     top_p: float | None = Field(None, gt=0, le=1)
     stop: Name | Annotated[list[Name], Field(max_length=32)] | None = None
     chat_template_kwargs: ChatTemplateKwargs = ChatTemplateKwargs()
+    tools: list[dict[str, Any]] = Field([], fail_fast=True)
+    tool_choice: Name | dict[str, Any] | None = None
+    parallel_tool_calls: bool = True
     cache_salt: Name | None = None
     extra_outputs: list[Name] = Field([], max_length=32, description="More of the graph's text outputs, by name.")
 
     # To pass these over would be to answer another question, so any value but the default is refused.
     n: int = 1
-    tools: list[Any] = []
     functions: list[Any] = []
     logprobs: bool = False
     logit_bias: dict[str, Any] = {}
@@ -128,7 +137,6 @@ class ChatBody(Generation):
     def unsupported(self) -> str | None:
         asked = {
             "n": self.n != 1,
-            "tools": self.tools,
             "functions": self.functions,
             "logprobs": self.logprobs,
             "logit_bias": self.logit_bias,

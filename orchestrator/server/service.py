@@ -63,6 +63,7 @@ class Service:
         self.capabilities, self._trace, self.log_prompts = capabilities, trace, log_prompts
         self.metrics = Metrics()
         self.starting = True
+        self.sessions = 0  # open sockets
         self.timelines = Recent[dict[str, Any]]()
         self.transcripts = Recent[tuple[int, str]]()  # of spoken replies, by the audio's id, with when each expires
         self._pipeline: Pipeline | None = None
@@ -71,7 +72,14 @@ class Service:
     def attach(self, pipeline: Pipeline) -> None:
         self.capabilities.learn_voices(pipeline.voices)
         self.capabilities.takes_sound &= pipeline.takes_sound
+        self.capabilities.takes_tools = pipeline.takes_tools
         self._pipeline, self.starting = pipeline, False
+
+    @property
+    def pipeline(self) -> Pipeline:
+        if self._pipeline is None:
+            raise PipelineError("the pipeline did not start")
+        return self._pipeline
 
     async def replicas(self) -> list[Replica]:
         """Empty while the pipeline starts, and after it has failed."""
@@ -82,11 +90,9 @@ class Service:
     @contextlib.asynccontextmanager
     async def run(self, request: dict[str, Any], speed: float = 1, *, played: bool = True) -> AsyncIterator[Events]:
         """`speed` is the tempo that the client gets. `played` is False if it waits for all of the audio."""
-        if self._pipeline is None:
-            raise PipelineError("the pipeline did not start")
         if self.log_prompts:
             log.info("%s asks %.2000r", request["id"], request.get("text") or request.get("messages"))
-        stream = self._pipeline.astream(request, playback_speed=speed if played else None)
+        stream = self.pipeline.astream(request, playback_speed=speed if played else None)
         meter = RequestMeter(self.metrics, speed)
         try:
             yield Events(stream, meter)

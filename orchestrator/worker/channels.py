@@ -37,6 +37,7 @@ class JobChannels:
         self._logs_sent: defaultdict[int | None, dict[str, int]] = defaultdict(dict)  # by edge; None: in records
         self._receivers = {link.edge: Receiver(start.key, link) for link in start.sources}
         self._senders = {link.edge: Sender(start.key, link) for link in start.targets}
+        self._ended: set[str | None] = set()  # output ports
         self._behind: dict[str, int] = {}
         self._recorded = len(job.journal)
         self._began, self._first_output = time.time(), 0.0
@@ -45,10 +46,14 @@ class JobChannels:
     def credit(self, message: m.Credit) -> None:
         if sender := self._senders.get(message.edge):
             sender.credit(message)
-            self.job.paused = any(sender.blocked for sender in self._senders.values())
+            self._update_pause()
             # With no reader left, only a journal gives a reason to go on: it is part of the result.
             if self._stage.journal_entry is Any and all(each.taken is None for each in self._senders.values()):
                 self.job.finish()
+
+    def _update_pause(self) -> None:
+        # The reader of an ended port sends no more credits.
+        self.job.paused = any(each.blocked and each.link.port not in self._ended for each in self._senders.values())
 
     def accept(self, message: m.Data | m.End) -> None:
         if receiver := self._receivers.get(message.edge):
@@ -120,6 +125,8 @@ class JobChannels:
         """Returns the seconds of audio in the piece."""
         if port not in self._stage.outputs:
             raise LookupError(f"there is no output port '{port}'. {suggest(port, self._stage.outputs)}")
+        if port in self._ended:
+            raise ValueError(f"port '{port}' has been ended")
         if self._stage.outputs[port] is Any and isinstance(data, Audio | Frames | Tokens | Embedding | Scores | Words):
             raise TypeError(
                 f"port '{port}' has no type, so this would arrive as a dict. Declare it as {type(data).__name__}."
@@ -145,16 +152,23 @@ class JobChannels:
         self._send(DRIVER, m.Record(self.key, self._replica, entry, self._behind, self._news(None)))
         self._behind[self._name] = self._recorded = self._recorded + 1
 
+    def end(self, port: str | None) -> None:
+        """End the channels of one output port, or of all."""
+        for sender in self._senders.values():
+            if port in (None, sender.link.port) and sender.link.port not in self._ended:
+                self._send(sender.link.peer, sender.end(self._behind, self._news(sender.link.edge)))
+        self._ended.add(port)
+        self._update_pause()
+
     def finish(self, reason: str) -> m.Done:
         """End every channel. Returns the report for the driver."""
-        for sender in self._senders.values():
-            self._send(sender.link.peer, sender.end(self._behind, self._news(sender.link.edge)))
+        self.end(None)
         for receiver in self._receivers.values():
             if not receiver.ended:
                 self._send(receiver.link.peer, receiver.detach())
         times = (self._began, self._first_output or time.time(), time.time())
-        read = None if self.job.prompt_tokens is None else int(self.job.prompt_tokens)
-        return m.Done(self.key, self._replica, reason, times, read, [*map(str, self.job.warnings)])
+        read, made = (count and int(count) for count in (self.job.prompt_tokens, self.job.reply_tokens))
+        return m.Done(self.key, self._replica, reason, times, read, [*map(str, self.job.warnings)], made)
 
     def _news(self, edge: int | None) -> m.Seen:
         return self._logs.news(self._logs_sent[edge])

@@ -7,7 +7,7 @@ from collections import defaultdict
 from typing import Any
 
 from ..stages import Job, Request, Stage
-from ..stages.contract import Action, Emitted, Failed, Finished, Recorded
+from ..stages.contract import Action, Emitted, Ended, Failed, Finished, Recorded
 from ..stages.functions import FunctionStage
 from ..stages.playback import Playback
 from ..transport import messages as m
@@ -94,6 +94,7 @@ class StageRunner:
             case m.Abort():
                 done = m.Done(message.key, self._replica, "abort")
                 if channels := self._by_key.get(message.key):
+                    channels.job.resumes = message.resumes
                     self._close(channels, done)
                 else:  # in case the first report was lost with a connection
                     self._endpoint.send(DRIVER, done)
@@ -210,6 +211,8 @@ class StageRunner:
         match action:
             case Emitted():
                 self._stats.audio_seconds += channels.emit(*action)
+            case Ended(port):
+                channels.end(port)
             case Recorded(entry):
                 channels.record(entry)
             case Finished(reason):

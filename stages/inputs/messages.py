@@ -1,10 +1,12 @@
 """Reads a request's `messages`, which are as in OpenAI's chat API. It opens no file and fetches no URL."""
 
 import binascii
+import json
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from ..errors import RequestError, suggest
+from ..payloads import ToolCall
 
 MEDIA_BYTES = 32 << 20
 MEDIA_ITEMS = 32
@@ -27,6 +29,18 @@ class Media:
 class Turn:
     role: str
     parts: list[str | Media]
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str | None = None  # of the call that it answers
+
+    def tool_fields(self) -> dict[str, Any]:
+        """Those of its message."""
+        if self.tool_calls:
+            return {"tool_calls": [call_field(call) for call in self.tool_calls]}
+        return {"tool_call_id": self.tool_call_id} if self.tool_call_id else {}
+
+
+def call_field(call: ToolCall) -> dict[str, Any]:
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
 
 def read_turns(messages: list[dict[str, Any]]) -> list[Turn]:
@@ -46,11 +60,30 @@ def _turn(message: dict[str, Any], field: str) -> Turn:
     role, content = message.get("role"), message.get("content")
     if not isinstance(role, str) or role not in _ROLES:
         raise RequestError(f"`{field}.role` cannot be {role!r}. {suggest(role, _ROLES)}")
+    given, answered = message.get("tool_calls") or [], message.get("tool_call_id")
+    if not isinstance(given, list):
+        raise RequestError(f"`{field}.tool_calls` must be a list")
+    calls = tuple(_call(call, f"{field}.tool_calls[{index}]") for index, call in enumerate(given))
+    if content is None and role in ("assistant", "tool"):
+        content = ""
     if isinstance(content, str):
-        return Turn(_ROLES[role], [content])
+        content = [{"type": "text", "text": content}]
     if not isinstance(content, list):
         raise RequestError(f"`{field}.content` must be text or a list of parts")
-    return Turn(_ROLES[role], [_part(part, f"{field}.content[{index}]") for index, part in enumerate(content)])
+    parts = [_part(part, f"{field}.content[{index}]") for index, part in enumerate(content)]
+    return Turn(_ROLES[role], parts, calls, answered if isinstance(answered, str) else None)
+
+
+def _call(call: Any, field: str) -> ToolCall:
+    match call:
+        case ToolCall():
+            return call
+        case {"function": {"name": str(name), "arguments": str() | dict() as given}} | {
+            "name": str(name),
+            "arguments": str() | dict() as given,
+        }:
+            return ToolCall(str(call.get("id", "")), name, given if isinstance(given, str) else json.dumps(given))
+    raise RequestError(f'`{field}` must be {{"id": ID, "function": {{"name": NAME, "arguments": JSON}}}}')
 
 
 def _part(part: Any, field: str) -> str | Media:

@@ -1,19 +1,21 @@
 """The `listener` stage: Whisper writes down the sounds in a request's messages, for a thinker that only reads."""
 
 import hashlib
-import sys
 from collections.abc import Iterator
 from functools import partial
-from typing import Literal
+from typing import Annotated, Literal
 
+import msgspec
 from cachetools import LRUCache
+from msgspec import Meta
 
 from ..contract import Job, Role, Settings, Setup, Stage
+from ..engine.cores import Cores, spin_briefly
 from ..errors import RequestError
 from ..inputs.messages import Media, Turn, media_in, read_turns
 from ..job_queue import JobQueue
 from ..loading.hub import pin
-from ..payloads import Transcripts
+from ..payloads import Transcription, Transcripts
 from ..request import Request
 
 _KEPT_BYTES = 16 << 20  # of transcripts
@@ -23,6 +25,7 @@ _ENTRY_BYTES = 400  # for the key of each, and its place in the cache
 class ListenerOptions(Settings, frozen=True):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"  # auto: float32 on the CPU, bfloat16 on a GPU
     weights: Literal["checkpoint", "random"] = "checkpoint"
+    pad_seconds: Annotated[float, Meta(ge=5, le=30)] | None = None  # None: 30, as Whisper was trained
 
 
 class ListenerParams(Settings, frozen=True):
@@ -30,7 +33,8 @@ class ListenerParams(Settings, frozen=True):
 
 
 class Listener(Stage):
-    outputs = {"text": str, "transcripts": Transcripts}
+    outputs = {"text": str, "transcripts": Transcripts, "transcription": Transcription}
+    on_request = frozenset({"transcription"})
     Options = ListenerOptions
     Params = ListenerParams
     role = Role.LISTENS
@@ -39,19 +43,20 @@ class Listener(Stage):
     resumable = True
 
     def __init__(self, setup: Setup) -> None:
+        spin_briefly(setup.device)
         from ..inputs.sounds import decode_audio
         from ..loading.checkpoint import Weights
+        from ..turn_taking.voice_activity import RATE
         from .transcriber import Transcriber
-        from .voice_activity import RATE
         from .whisper import Whisper
 
         self._decode = partial(decode_audio, sample_rate=RATE)
-        self._whisper = Whisper(Weights.of(setup))
+        self._whisper = Whisper(Weights.of(setup), setup.options.pad_seconds)
         self._whisper.warm_up()
         self._transcriber = Transcriber(self._whisper)
         # Each turn of a chat brings all earlier sounds again. A crash loses nothing but time: they are heard the same.
-        self._kept: LRUCache[bytes, str] = LRUCache(_KEPT_BYTES, lambda text: sys.getsizeof(text) + _ENTRY_BYTES)
-        self._queue = JobQueue()
+        self._kept: LRUCache[bytes, bytes] = LRUCache(_KEPT_BYTES, lambda packed: len(packed) + _ENTRY_BYTES)
+        self._queue, self._cores = JobQueue(), Cores(setup.device, setup.threads)
         self._work: dict[Job, Iterator[None]] = {}
 
     @classmethod
@@ -74,7 +79,8 @@ class Listener(Stage):
             return False
         self._queue.offer(job)
         try:
-            next(self._work[job], None)
+            with self._cores.step():
+                next(self._work[job], None)
         except Exception as error:  # jobs share no state, so no failure need touch another
             job.fail(error)
         return True
@@ -85,15 +91,18 @@ class Listener(Stage):
         has_worked = False
         for sound in _sounds(turns):
             key = _cache_key(sound, language, job.request.cache_salt)
-            if (text := self._kept.get(key)) is None:
+            if (packed := self._kept.get(key)) is None:
                 if has_worked:
                     yield
                 has_worked = True
-                text = self._kept[key] = yield from self._transcriber.transcribe(self._decode(sound), language)
-            said[sound.field] = text
+                heard = yield from self._transcriber.transcribe(self._decode(sound), language)
+                packed = self._kept[key] = msgspec.msgpack.encode(heard)
+            job.emit("transcription", heard := msgspec.msgpack.decode(packed, type=Transcription))
+            said[sound.field] = heard.text
         last = _sounds(turns[-1:])
         written = any(isinstance(part, str) and part.strip() for part in turns[-1].parts)
-        if last and not written and not any(said[sound.field] for sound in last):
+        is_answered = job.wanted != {"transcription"}
+        if is_answered and last and not written and not any(said[sound.field] for sound in last):
             raise RequestError(
                 f"`{last[0].field}` is silent or holds no speech, and its message has no text. Check the microphone."
             )

@@ -2,10 +2,11 @@
 
 from collections.abc import Generator
 
-from ..payloads import Array
-from .voice_activity import RATE, Segment, SileroVad, SpeechDetector
-from .whisper import Whisper
+from ..payloads import Array, Phrase, Transcription
+from ..turn_taking.voice_activity import RATE, Segment, SileroVad, SpeechDetector
+from .whisper import Heard, Whisper
 from .windows import plan_windows, split_at_skips
+from .word_times import timed_words
 
 _PAUSE_SECONDS = 0.09  # short, since speakers may follow each other closely. Windows join segments again.
 _SCANNED = 30 * RATE  # in one step
@@ -17,7 +18,7 @@ class Transcriber:
     def __init__(self, whisper: Whisper) -> None:
         self._whisper, self._vad = whisper, SileroVad()
 
-    def transcribe(self, samples: Array, language: str | None) -> Generator[None, None, str]:
+    def transcribe(self, samples: Array, language: str | None) -> Generator[None, None, Transcription]:
         """Yields between steps of work. It does so before a step and not after, so that the last one also answers."""
         detector = SpeechDetector(self._vad, _PAUSE_SECONDS)
         speech: list[Segment] = []
@@ -26,31 +27,37 @@ class Transcriber:
                 yield
             speech += detector.push(samples[start : start + _SCANNED])
         speech += detector.end()
-        texts: dict[Segment, str] = {}
+        phrases: dict[Segment, list[Phrase]] = {}
         # The longest tells the language best, and that holds for the others.
         windows = plan_windows(samples, speech, self._whisper.window_samples)
         for window in sorted(windows, key=lambda window: window.start - window.stop):
-            if texts:
+            if phrases:
                 yield
-            texts[window], language = yield from self._hear(samples, speech, window, language, _RETRIES)
-        return " ".join(filter(None, map(texts.get, windows)))
+            phrases[window], language = yield from self._hear(samples, speech, window, language, _RETRIES)
+        return Transcription([each for window in windows for each in phrases[window]], language, len(samples) / RATE)
 
     def _hear(
         self, samples: Array, speech: list[Segment], window: Segment, language: str | None, retries: int
-    ) -> Generator[None, None, tuple[str, str | None]]:
+    ) -> Generator[None, None, tuple[list[Phrase], str | None]]:
         """Whisper may pass over a speaker who sounds unlike the first. Given that part alone, it writes it down."""
-        text, language, places = self._whisper.hear(samples[window.start : window.stop], language)
-        parts = split_at_skips(samples, speech, window, [window.start + place for place in places]) if retries else []
-        if len(parts) < 2:
-            return text, language
-        texts = []
+        heard = self._whisper.hear(samples[window.start : window.stop], language)
+        whole, language = _phrases(heard, speech, window), heard.language
+        places = [window.start + place for place in heard.places]
+        if len(parts := split_at_skips(samples, speech, window, places) if retries else []) < 2:
+            return whole, language
+        again: list[Phrase] = []
         for part in parts:
             yield
-            texts.append((yield from self._hear(samples, speech, part, language, retries - 1))[0])
-        again = " ".join(filter(None, texts))
+            again += (yield from self._hear(samples, speech, part, language, retries - 1))[0]
         # A long number or a drawn-out word also leaves a stretch with no token, and is better heard whole.
-        return again if _letters(again) >= _letters(text) + _GAINED_LETTERS else text, language
+        return again if _letters(again) >= _letters(whole) + _GAINED_LETTERS else whole, language
 
 
-def _letters(text: str) -> int:
-    return sum(map(str.isalnum, text))
+def _phrases(heard: Heard, speech: list[Segment], window: Segment) -> list[Phrase]:
+    if not (words := timed_words([(word, window.start + start) for word, start in heard.words], speech, window)):
+        return []
+    return [Phrase(heard.text, words[0].start, words[-1].end, words, heard.ids, heard.logprob, heard.no_speech)]
+
+
+def _letters(phrases: list[Phrase]) -> int:
+    return sum(character.isalnum() for phrase in phrases for character in phrase.text)

@@ -1,20 +1,23 @@
-"""Whisper, from transformers, decoded greedily and one window at a time, so that no sound depends on another."""
+"""Whisper, decoded greedily and one window at a time, so that no sound depends on another."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from tokenizers import Tokenizer
 from torch import Tensor
-from transformers import DynamicCache, EncoderDecoderCache, WhisperConfig, WhisperFeatureExtractor, WhisperModel
-from transformers.models.whisper.modeling_whisper import WhisperDecoder
+from transformers import WhisperConfig, WhisperFeatureExtractor
+from transformers.models.whisper.modeling_whisper import WhisperEncoder
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
 from ..errors import RequestError, SetupError, suggest
 from ..loading.checkpoint import Weights
 from ..loading.hub import find_file, require_file
 from ..payloads import Array
-from .voice_activity import RATE
+from ..turn_taking.voice_activity import RATE
+from .whisper_decoder import WhisperDecoder
+from .word_times import group_words, ordered_places
 
 _LEAST_PEAK = 0.25  # a quieter window is raised to this: Whisper's features follow the level
 # The model's own belief that nobody speaks. High, since lost words are worse than invented ones: whisper-base gives
@@ -22,30 +25,34 @@ _LEAST_PEAK = 0.25  # a quieter window is raised to this: Whisper's features fol
 _NO_SPEECH = 0.8
 # Whisper can repeat itself without end. Nobody speaks this fast, even in a script that takes a token for each byte.
 _TOKENS_A_SECOND = 40
+_LEAST_PADDING = 3 * RATE  # with less silence after the speech, it does not know where to stop
 
 
 class Heard(NamedTuple):
     text: str
     language: str | None  # the one given, or else the one detected
     places: list[int]  # for each token, the sample that the decoder attended to most
+    words: list[tuple[str, int]] = []  # each with the sample at which it begins
+    ids: list[int] = []
+    logprob: float = 0  # the mean of the tokens'
+    no_speech: float = 0
 
 
 class Whisper:
-    def __init__(self, weights: Weights) -> None:
+    def __init__(self, weights: Weights, least_seconds: float | None = None) -> None:
+        """It pads a window to `least_seconds`, or else to the 30 s that it was trained on."""
         checkpoint, self._weights = weights.checkpoint, weights
         if checkpoint.model_type != "whisper":
             raise SetupError(
                 f"model '{checkpoint.model}' is of type {checkpoint.model_type}, and the listener needs a Whisper "
                 "model. Give the stage its own `model`, such as openai/whisper-base."
             )
-        config = WhisperConfig.from_dict(checkpoint.config)
+        config = WhisperConfig.from_dict(checkpoint.config, attn_implementation="sdpa")
         with torch.device("meta"):
-            model: Any = WhisperModel(config)
-            # Only eager attention gives its weights. The encoder keeps the fused kernel.
-            model.decoder = WhisperDecoder(WhisperConfig.from_dict(checkpoint.config, attn_implementation="eager"))
-        state = {name: (weights / "model").get(name, *value.shape) for name, value in model.state_dict().items()}
-        model.load_state_dict(state, assign=True)
-        self._model, self._longest = model.eval().requires_grad_(False), config.max_target_positions
+            encoder: Any = WhisperEncoder(config)
+        own = weights / "model" / "encoder"
+        encoder.load_state_dict({name: own.get(name, *value.shape) for name, value in encoder.state_dict().items()}, assign=True)
+        self._encoder, self._longest = encoder.eval().requires_grad_(False), config.max_target_positions
 
         required = not weights.random
         settings = {"feature_size": config.num_mel_bins} | checkpoint.json(
@@ -56,6 +63,7 @@ class Whisper:
         if self._spectrogram.sampling_rate != RATE:
             raise SetupError(f"model '{checkpoint.model}' does not take sound at {RATE:,} Hz, as the listener needs")
         self.window_samples: int = self._spectrogram.n_samples
+        self._least = self.window_samples if least_seconds is None else round(least_seconds * RATE)
         path = (require_file if required else find_file)(checkpoint.model, "tokenizer.json")
         self._tokenizer = Tokenizer.from_file(str(path)) if path else None
 
@@ -72,7 +80,8 @@ class Whisper:
         # The cross-attention heads that follow the sound. Where they are not named, the later layers' mostly do.
         layers, heads = config.decoder_layers, range(config.decoder_attention_heads)
         named = [(layer, head) for layer, head in rules.get("alignment_heads") or [] if layer < layers]
-        self._heads = named or [(layer, head) for layer in range(layers // 2, layers) for head in heads]
+        following = named or [(layer, head) for layer in range(layers // 2, layers) for head in heads]
+        self._decoder = WhisperDecoder(weights / "model" / "decoder", config, following)
 
     def language(self, name: str) -> str | None:
         """The code for a name or a code, with or without a region. None stands for `auto`."""
@@ -90,36 +99,56 @@ class Whisper:
     @torch.inference_mode()
     def hear(self, window: Array, language: str | None) -> Heard:
         window = window * max(1, _LEAST_PEAK / max(float(np.abs(window).max()), 1e-5))
-        features = self._spectrogram(window, sampling_rate=RATE, return_tensors="pt")["input_features"]
-        heard = self._model.encoder(self._weights.place(features)).last_hidden_state
-        cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
-        logits, _ = self._next([self._start], heard, cache)
-        if logits.float().softmax(0)[self._no_speech] > _NO_SPEECH:
+        stride, most = self.window_samples // len(self._encoder.embed_positions.weight), self._most_tokens(window)
+        padded = min(self.window_samples, max(self._least, len(window) + _LEAST_PADDING) // stride * stride)
+        heard = self._hear(window, language, padded, stride)
+        if len(heard.ids) == most and padded < self.window_samples:  # short padding has made it repeat itself
+            return self._hear(window, language, self.window_samples, stride)
+        return heard
+
+    def _most_tokens(self, window: Array) -> int:
+        return min(self._longest - 1 - bool(self._languages) - len(self._task), 8 + _TOKENS_A_SECOND * len(window) // RATE)
+
+    def _hear(self, window: Array, language: str | None, padded: int, stride: int) -> Heard:
+        decoder = self._decoder
+        decoding = decoder.begin(self._encode(window, padded))
+        logits = decoder.head(decoder.step([self._start], decoding)[0])[0]
+        if (no_speech := float(logits.float().softmax(0)[self._no_speech])) > _NO_SPEECH:
             return Heard("", language, [])
         fed = self._task
         if self._languages:
             language = language or list(self._languages)[int(logits[list(self._languages.values())].argmax())]
             fed = [self._languages[language], *fed]
         ids: list[int] = []
-        places: list[int] = []
-        stride = self.window_samples // heard.shape[1]
-        most = min(self._longest - 1 - len(fed), 8 + _TOKENS_A_SECOND * len(window) // RATE)
-        while len(ids) < most:
-            logits, attention = self._next(fed, heard, cache)
+        rows, logprob = [], 0.0
+        while len(ids) < self._most_tokens(window):
+            hidden, attention = decoder.step(fed, decoding)
+            logits = decoder.head(hidden[-1:])[0]
             logits[self._never + ([] if ids else self._never_first)] = -torch.inf
             # Every id after the end token is a language, a task or a time.
-            if (id := int(logits[: self._end + 1].argmax())) == self._end:
+            best, id = logits[: self._end + 1].float().log_softmax(0).max(0)
+            if id == self._end:
                 break
-            ids.append(id)
-            places.append(int(attention[: len(window) // stride + 1].argmax()) * stride)
-            fed = [id]
-        text = self._tokenizer.decode(ids) if self._tokenizer else " ".join(map(str, ids))
-        return Heard(text.strip(), language, places)
+            ids += (fed := [int(id)])
+            logprob += float(best)
+            rows.append(attention[: len(window) // stride + 1].float().cpu().numpy())
+        if not ids:
+            return Heard("", language, [])
+        starts = ordered_places(np.stack(rows))
+        words = [(word, starts[first] * stride) for word, first in group_words(ids, self._decode)]
+        places = [int(row.argmax()) * stride for row in rows]
+        return Heard(self._decode(ids).strip(), language or "en", places, words, ids, logprob / len(ids), no_speech)
 
-    def _next(self, ids: list[int], heard: Tensor, cache: EncoderDecoderCache) -> tuple[Tensor, Tensor]:
-        """The next token's logits, and the attention that each position of the sound got for it."""
-        decoder, tokens = self._model.decoder, torch.tensor([ids], device=self._weights.device)
-        # By position: the cache's keyword was renamed.
-        output = decoder(tokens, None, heard, cache, use_cache=True, output_attentions=True)
-        attention = torch.stack([output.cross_attentions[layer][0, head, -1] for layer, head in self._heads]).sum(0)
-        return torch.mv(decoder.embed_tokens.weight, output.last_hidden_state[0, -1]), attention
+    def _decode(self, ids: list[int]) -> str:
+        return str(self._tokenizer.decode(ids)) if self._tokenizer else "".join(f" {id}" for id in ids)
+
+    def _encode(self, window: Array, padded: int) -> Tensor:
+        """transformers' own pass takes only 30 s."""
+        encoder = self._encoder
+        features = self._spectrogram(window, sampling_rate=RATE, max_length=padded, return_tensors="pt")
+        x = F.gelu(encoder.conv2(F.gelu(encoder.conv1(self._weights.place(features["input_features"]))))).mT
+        x = x + encoder.embed_positions.weight[: x.shape[1]]
+        for layer in encoder.layers:
+            x = layer(x, None)
+        states: Tensor = encoder.layer_norm(x)[0]
+        return states

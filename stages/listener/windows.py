@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 
 from ..payloads import Array
-from .voice_activity import FRAME, RATE, Segment
+from ..turn_taking.voice_activity import FRAME, RATE, Segment
 
 _LONGEST_PAUSE = RATE * 3 // 2  # within a window: Whisper invents words over the noise in a longer one
 _MARGIN = RATE * 3 // 10  # around speech, for a soft first or last sound

@@ -2,6 +2,8 @@
 
 import json
 import re
+from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ from .hub import find_file, library_source, split_revision
 from .markup import Markup
 
 THINK, END_THINK = "<think>", "</think>"
+CALL, END_CALL = "<tool_call>", "</tool_call>"
 
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 _SETTINGS = ("merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
@@ -59,23 +62,52 @@ class Tokenizer(TextEncoder):
         self._template = tokenizer.chat_template or checkpoint.json("chat_template.json").get("chat_template")
         self.end_token: int | None = tokenizer.eos_token_id
         super().__init__(tokenizer, str(self._template))
+        self._for_grammars: Any = None
         self._parses_reasoning = bool(re.search(rf"split\(\s*['\"]{END_THINK}", str(self._template)))
 
     @property
     def has_template(self) -> bool:
         return bool(self._template)
 
-    def chat(self, messages: list[dict[str, Any]], thinking: bool | None = None) -> list[int]:
+    @cached_property
+    def why_no_tools(self) -> str | None:
+        """None if the template shows the model its tools, and writes a call as JSON between two tokens of its own."""
+        question, tool = {"role": "user", "content": "?"}, {"name": "probe_tool", "description": "", "parameters": {}}
+        call = {"id": "a" * 9, "type": "function", "function": {"name": "probe_tool", "arguments": {}}}
+        messages: list[Any] = [question, {"role": "assistant", "content": "", "tool_calls": [call]}]
+        tools = [{"type": "function", "function": tool}]
+        try:
+            if not self.has_template or "probe_tool" not in self._render(messages[:1], tools):
+                return "the model's chat template ignores tools"
+            is_json = re.search(rf'{CALL}\s*{{\s*"name":\s*"probe_tool"', self._render(messages, tools))
+        except (TemplateError, TypeError):
+            return "the model's chat template fails on tools"
+        if not (is_json and {CALL, END_CALL} <= self.markup.ids.keys()):
+            return f"the model does not write its calls as JSON between the tokens {CALL} and {END_CALL}"
+        return None
+
+    def for_grammars(self, vocabulary: int) -> Any:
+        """As llguidance takes it. That takes up to a second, once."""
+        from llguidance.hf import from_tokenizer
+
+        self._for_grammars = self._for_grammars or from_tokenizer(
+            self._tokenizer, max(vocabulary, len(self._tokenizer))
+        )
+        return self._for_grammars
+
+    def chat(
+        self, messages: list[dict[str, Any]], thinking: bool | None = None, tools: Sequence[dict[str, Any]] = ()
+    ) -> list[int]:
         """Only the template's own markup becomes special tokens. `thinking=None` leaves the template to its default."""
         switch = {} if thinking is None else {"enable_thinking": thinking}
         try:
-            text = self._tokenizer.apply_chat_template(
-                [message | {"content": self._hidden(message["role"], message["content"])} for message in messages],
-                chat_template=self._template,
-                tokenize=False,
-                add_generation_prompt=True,
-                **switch,
-            )
+            hidden = [
+                message
+                | {"content": self._hidden(message["role"], message["content"])}
+                | {key: self._hidden_json(message[key]) for key in ("tool_calls", "tool_call_id") if key in message}
+                for message in messages
+            ]
+            text = self._render(hidden, self._hidden_json(list(tools)), **switch)
         except TemplateError as error:
             raise RequestError(f"the model's chat template refuses `messages`: {error}") from None
         if thinking is False and text.rstrip().endswith(THINK):  # a template with no switch, such as DeepSeek-R1's
@@ -84,6 +116,17 @@ class Tokenizer(TextEncoder):
 
     def decode(self, ids: list[int]) -> str:
         return str(self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+
+    def _render(self, messages: list[dict[str, Any]], tools: list[dict[str, Any]], **switch: bool) -> str:
+        settings = {"chat_template": self._template, "tokenize": False, "add_generation_prompt": True}
+        return str(self._tokenizer.apply_chat_template(messages, tools=tools or None, **settings, **switch))
+
+    def _hidden_json(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self._hidden_json(key): self._hidden_json(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._hidden_json(item) for item in value]
+        return self.markup.hide(value) if isinstance(value, str) else value
 
     def _hidden(self, role: str, content: str | list[dict[str, str]]) -> str | list[dict[str, str]]:
         hide = self.markup.hide

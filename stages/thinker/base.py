@@ -19,6 +19,9 @@ class BaseThinker(Thinker, ABC):
     def takes_sound(self) -> bool:
         return self._processor.takes_media
 
+    def takes_tools(self) -> bool:
+        return self._processor.takes_tools
+
     def add(self, job: Job) -> None:
         self._waiting[job] = set(job.inputs), {port: [] for port in job.inputs}
         self._begin_if_whole(job)

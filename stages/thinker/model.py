@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from llguidance import LLMatcher
 from torch import Tensor
 
 from ..contract import Job
 from ..engine import sampler, sequence
 from ..engine.model import Model
 from ..engine.sampler import Sampling, SamplingPlan
+from ..engine.transfers import upload
 from ..layers.config import DecoderConfig
 from ..layers.decoder import AnyDecoder
 from ..layers.kernels import EmbeddingTable, linear
@@ -43,7 +45,12 @@ class ThinkerSequence(sequence.Sequence):
 
     @property
     def runs_ahead(self) -> bool:
-        return self.drawn < self.limit
+        return self.drawn < self.limit and not self.matcher
+
+    @property
+    def matcher(self) -> LLMatcher | None:
+        """Of the grammar that its next token must follow."""
+        return self.reply.calls.matcher if self.reply and self.reply.calls else None
 
     @property
     def reusable(self) -> int:
@@ -57,7 +64,7 @@ class ThinkerSequence(sequence.Sequence):
 
 
 Row = sequence.Row[ThinkerSequence]
-Plan = tuple[SamplingPlan, int | None]  # and how many of the likeliest tokens to report
+Plan = tuple[SamplingPlan, int | None, bool]  # how many of the likeliest tokens to report, and if any row has a grammar
 
 
 class ThinkerModel(Model[ThinkerSequence]):
@@ -78,10 +85,11 @@ class ThinkerModel(Model[ThinkerSequence]):
         self._decoder = load_decoder(weights / "model", config, native_variant(weights.checkpoint))
         # By slot, with a last row for padding: the tokens so far, and the last of them.
         self._seen = torch.zeros(options.max_batch + 1, config.vocab_size, dtype=torch.bool, device=weights.device)
+        self._banned = torch.zeros_like(self._seen)  # by a grammar, in this step
         self._last = torch.zeros(options.max_batch + 1, dtype=torch.int64, device=weights.device)
         self.padding = [torch.tensor([options.max_batch, 0]), sampler.settings([Sampling()])[0]]
         usual = [sampling_for(weights.checkpoint, SamplingParams(temperature=each)) for each in (None, 0, 1)]
-        self.usual_plans = [(sampler.plan([each], config.vocab_size), None) for each in usual]
+        self.usual_plans = [(sampler.plan([each], config.vocab_size), None, False) for each in usual]
 
     @property
     def decoder(self) -> AnyDecoder:
@@ -126,16 +134,28 @@ class ThinkerModel(Model[ThinkerSequence]):
         settings = [each.sampling for each in sequences]
         top = max((each.logprobs for each in sequences if each.logprobs is not None), default=None)
         numbers = torch.tensor([(each.slot, sampler.noise_key(each.job.seed, each.drawn)) for each in sequences])
-        return (sampler.plan(settings, self._seen.shape[1]), top), [numbers, sampler.settings(settings)]
+        if masked := any(each.matcher for each in sequences):
+            for each in sequences:
+                self._banned[each.slot].copy_(upload(self._ban(each.matcher), self._banned.device))
+        return (sampler.plan(settings, self._seen.shape[1]), top, masked), [numbers, sampler.settings(settings)]
+
+    def _ban(self, matcher: LLMatcher | None) -> Tensor:
+        vocabulary = self._banned.shape[1]
+        if matcher is None:
+            return torch.zeros(vocabulary, dtype=torch.bool)
+        allowed = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), count=vocabulary, bitorder="little")
+        return torch.from_numpy(allowed == 0)
 
     def embed_decode(self, plan: Plan, prepared: Sequence[Tensor]) -> Tensor:
         return self._embedding(self._last[prepared[0][:, 0]])
 
     def sample(self, plan: Plan, hidden: Tensor, prepared: Sequence[Tensor]) -> Sequence[Tensor]:
         """The sampled id, then the likeliest ids, and their log-probabilities before temperature and penalty."""
-        (work, top), (slots, keys), settings = plan, prepared[0].unbind(1), prepared[1]
+        (work, top, masked), (slots, keys), settings = plan, prepared[0].unbind(1), prepared[1]
         logits = self._head(hidden).float()
         scores = sampler.penalise(logits, self._seen[slots], settings) if work.penalised else logits
+        if masked:
+            scores = scores.masked_fill(self._banned[slots], -torch.inf)
         self._last[slots] = picked = sampler.pick(scores, work, settings, keys)
         if work.penalised:
             sampler.mark(self._seen, slots, picked)

@@ -75,7 +75,7 @@ class NativeThinker(BaseThinker):
         ids = prompt.ids or [0] * len(inserts[0].embeds)
         limit = self.engine.fit(len(ids), params.max_tokens, "max_tokens")
         feed = HiddenFeed(job, prompt.ids, len(ids), self._depth, self._default_layers)
-        reply = Reply(job, prompt, self._tokenizer, self._ends, limit)
+        reply = Reply(job, prompt, self._tokenizer, self._ends, limit, raw.calls)
         sequence = self._sequences[job] = ThinkerSequence(
             job=job,
             input_length=len(ids),

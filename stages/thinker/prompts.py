@@ -1,17 +1,21 @@
 """The input processor: a request, and what upstream stages sent for it, to the ids and tensors of a prompt."""
 
+import contextlib
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..contract import Job
 from ..errors import RequestError
-from ..inputs.messages import Media, Turn, media_in, read_turns
+from ..inputs.messages import Media, Turn, media_in
+from ..inputs.tools import read_tools
 from ..loading.tokenizer import Tokenizer
-from ..payloads import join
+from .tool_calls import CallReader
+from .turns import text_of, turns_of
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,7 @@ class RawPrompt:
     ids: list[int] = field(default_factory=list)
     media: list[Media] = field(default_factory=list)
     embeds: Tensor | None = None  # [length, width], in place of ids
+    calls: CallReader | None = None  # if it offers tools
 
 
 @dataclass(frozen=True)
@@ -45,11 +50,15 @@ class InputProcessor:
         self._tokenizer, self._vocabulary, self._width, self.takes_media = tokenizer, vocabulary, width, takes_media
         self._has_thinking_switch = has_thinking_switch
 
+    @property
+    def takes_tools(self) -> bool:
+        return not self._tokenizer.why_no_tools
+
     def read(self, job: Job, received: dict[str, list[Any]]) -> RawPrompt:
         """`received` holds the pieces that came on each input port. Raises `RequestError`."""
         request = job.request
         if "text" in job.inputs:
-            return self._from_text(job, join(received["text"] or [""]))
+            return self._from_words(job, received)
         if "hidden" in job.inputs:  # another reader's layers may come too, but the last is always the one asked for
             return self._from_pieces("hidden", [piece.states[:, -1] for piece in received["hidden"]])
         if "prompt_embeds" in job.inputs:
@@ -58,36 +67,29 @@ class InputProcessor:
             return RawPrompt(embeds=self._checked_embeds(request.prompt_embeds))
         if request.token_ids is not None:
             return RawPrompt(self._checked_ids(request.token_ids))
-        if request.messages is None:
-            assert isinstance(request.text, str)
-            return self._from_text(job, request.text)
-        turns = read_turns(request.messages)
-        if "transcripts" in job.inputs:
-            turns = _transcribed(turns, [text for piece in received["transcripts"] for text in piece.texts])
-        return self._from_turns(job, turns)
+        return self._from_words(job, received)
 
     def _from_pieces(self, port: str, pieces: list[Any]) -> RawPrompt:
         if not pieces:
             raise RequestError(f"nothing came on the input `{port}`, so there is no prompt")
         return RawPrompt(embeds=torch.cat([self._checked_embeds(piece, f"the input `{port}`") for piece in pieces]))
 
-    def _from_text(self, job: Job, text: str) -> RawPrompt:
-        if not text.strip():
-            raise RequestError("`text` is empty")
-        if not self._tokenizer.has_template:
-            return RawPrompt(self._tokenizer.complete(text))
-        return self._from_turns(job, [Turn("user", [text])])
-
-    def _from_turns(self, job: Job, turns: list[Turn]) -> RawPrompt:
-        if not self._tokenizer.has_template:
-            raise RequestError("the model has no chat template, so it takes `text` or `token_ids`, not `messages`")
+    def _from_words(self, job: Job, received: dict[str, list[Any]]) -> RawPrompt:
+        tools, tokenizer = read_tools(job.request), self._tokenizer
+        if tools.offered and tokenizer.why_no_tools:
+            raise RequestError(f"`tools`: {tokenizer.why_no_tools}. Use a model such as Qwen3, or `engine: openai`.")
+        if not tokenizer.has_template:
+            if (text := text_of(job, received)) is None:
+                raise RequestError("the model has no chat template, so it takes `text` or `token_ids`, not `messages`")
+            return RawPrompt(tokenizer.complete(text))
+        turns = turns_of(job, received)
         if (media := media_in(turns)) and not self.takes_media:
             graph = "speech_to_speech or qwen3_omni" if media[0].kind == "audio" else "qwen3_omni"
             raise RequestError(f"`{media[0].field}`: this model takes no {media[0].kind}. Use the graph {graph}.")
-        if (system := job.request.instructions or job.params.system) and turns[0].role != "system":
-            turns = [Turn("system", [system]), *turns]
-        messages = [{"role": turn.role, "content": _content(turn)} for turn in turns]
-        return RawPrompt(self._tokenizer.chat(messages, self._thinking(job)), media)
+        thinking = False if tools.forced and self._has_thinking_switch else self._thinking(job)
+        ids = tokenizer.chat([_message(turn) for turn in turns], thinking, tools.offered)
+        calls = CallReader(job, tokenizer, tools.forced, self._vocabulary) if tools.offered else None
+        return RawPrompt(ids + (calls.opening if calls else []), media, calls=calls)
 
     def _thinking(self, job: Job) -> bool | None:
         if not self._has_thinking_switch:
@@ -116,22 +118,15 @@ class InputProcessor:
         return embeds.detach()
 
 
+def _message(turn: Turn) -> dict[str, Any]:
+    fields = turn.tool_fields()
+    for call in fields.get("tool_calls", ()):
+        with contextlib.suppress(msgspec.DecodeError, RecursionError):  # templates write an object as JSON
+            call["function"]["arguments"] = msgspec.json.decode(call["function"]["arguments"])
+    return {"role": turn.role, "content": _content(turn), **fields}
+
+
 def _content(turn: Turn) -> str | list[dict[str, str]]:
     if all(isinstance(part, str) for part in turn.parts):
         return "".join(map(str, turn.parts))
     return [{"type": "text", "text": part} if isinstance(part, str) else {"type": part.kind} for part in turn.parts]
-
-
-def _transcribed(turns: list[Turn], texts: list[str]) -> list[Turn]:
-    """With what was said in place of each sound."""
-    sounds = [item for item in media_in(turns) if item.kind == "audio"]
-    if len(sounds) != len(texts):
-        raise RequestError(f"`messages` has {len(sounds)} sounds, but {len(texts)} transcripts came")
-    said = {sound.field: text for sound, text in zip(sounds, texts, strict=True)}
-    result = []
-    for turn in turns:
-        parts = [part if isinstance(part, str) else said.get(part.field, part) for part in turn.parts]
-        if parts != turn.parts and all(isinstance(part, str) for part in parts):
-            parts = [" ".join(str(part).strip() for part in parts).strip()]
-        result.append(Turn(turn.role, parts))
-    return result

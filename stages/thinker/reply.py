@@ -1,4 +1,6 @@
-"""Turns sampled tokens and hidden states into a job's journal and its `tokens`, `text` and `hidden` ports."""
+"""Turns sampled tokens and hidden states into a job's journal and its output ports."""
+
+from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -7,15 +9,34 @@ from torch import Tensor
 from ..contract import FinishReason, Job
 from ..errors import RequestError
 from ..loading.tokenizer import Tokenizer
-from ..payloads import Hidden, HiddenAsk, Prompt, Tokens, join
+from ..payloads import Hidden, HiddenAsk, Prompt, Tokens, ToolCall, join
 from .reasoning import ReasoningFilter
+from .tool_calls import CallReader
+
+_AFTER_CALL = "the text after a tool call was left out"
+
+
+class _Step(NamedTuple):
+    tokens: list[Tokens]
+    last: bool  # of the port `tokens`
+    text: str
+    begins_call: bool  # the reply's first
+    calls: list[ToolCall]
 
 
 class Reply:
     """What it emits depends on the tokens alone, so a reply rebuilt from its journal repeats itself exactly."""
 
-    def __init__(self, job: Job, prompt: Prompt, tokenizer: Tokenizer, ends: frozenset[int], limit: int) -> None:
-        self._job, self._tokenizer, self._limit = job, tokenizer, limit
+    def __init__(
+        self,
+        job: Job,
+        prompt: Prompt,
+        tokenizer: Tokenizer,
+        ends: frozenset[int],
+        limit: int,
+        calls: CallReader | None = None,
+    ) -> None:
+        self._job, self._tokenizer, self._limit, self.calls = job, tokenizer, limit, calls
         params, job.prompt_tokens = job.params, len(prompt.ids) or None
         self._ends = frozenset(params.stop_token_ids) | (frozenset() if params.ignore_eos else ends)
         self._stops = [params.stop] if isinstance(params.stop, str) else params.stop
@@ -24,45 +45,74 @@ class Reply:
         self._readable: list[int] = []  # the tokens that make the text
         self._context = self._decoded = 0  # into those: a token's text can depend on the ones before it
         self._held = ""  # may be the start of a stop string
+        self._unrecorded: list[tuple[Tokens, _Step]] = []
+        self._ended: frozenset[str] = frozenset()  # the ports that reach a talker, once a tool call has begun
+        if calls and calls.opening and "tokens" in job.spoken:
+            cut = slice(-len(calls.opening))
+            prompt = Prompt(prompt.ids[cut], None if prompt.positions is None else prompt.positions[cut])
         self._filter = ReasoningFilter(tokenizer, prompt) if job.spoken & {"text", "tokens"} else None
-        first = Tokens([], prompt=self._filter.prompt if self._filter and "tokens" in job.spoken else prompt)
-        self._emit([first], "")
+        job.emit(
+            "tokens", Tokens([], prompt=self._filter.prompt if self._filter and "tokens" in job.spoken else prompt)
+        )
         earlier = join(job.journal) if job.journal else Tokens([])
         for n, id in enumerate(earlier.ids):  # in the pieces of the first attempt, since a reader may work by piece
-            self._emit(*self._advance(Tokens([id], logprobs=earlier.logprobs[n : n + 1])))
+            self._emit(self._advance(Tokens([id], logprobs=earlier.logprobs[n : n + 1])))
 
     def push(self, token: int, logprobs: dict[int, float] | None = None) -> None:
         sampled = Tokens([token], logprobs=[] if logprobs is None else [logprobs])
-        pieces, text = self._advance(sampled)
-        self._job.record(replace(sampled, last=self.reason is not None))
-        self._emit(pieces, text)
+        self._unrecorded.append((sampled, self._advance(sampled)))
+        # A forced call is one entry, since vLLM cannot take up a grammar in its middle.
+        if self.reason or not (self.calls and self.calls.grammar):
+            steps, self._unrecorded = self._unrecorded, []
+            self._job.record(replace(join([sampled for sampled, _ in steps]), last=self.reason is not None))
+            for _, step in steps:
+                self._emit(step)
 
-    def _emit(self, pieces: list[Tokens], text: str) -> None:
-        if pieces or self.reason:
-            self._job.emit("tokens", replace(join(pieces or [Tokens([])]), last=self.reason is not None))
-        if text:
-            self._job.emit("text", text)
+    def _emit(self, step: _Step) -> None:
+        if "tokens" not in self._ended and (step.tokens or step.last):
+            self._job.emit("tokens", replace(join(step.tokens or [Tokens([])]), last=step.last))
+        if step.text and "text" not in self._ended:
+            self._job.emit("text", step.text)
+        elif step.text.strip() and _AFTER_CALL not in self._job.warnings:
+            self._job.warnings.append(_AFTER_CALL)
+        if step.begins_call:  # so that a talker says all that came before it, and waits for no more
+            self._ended = self._job.spoken & {"text", "tokens"}
+            for port in sorted(self._ended):
+                self._job.end(port)
+        for call in step.calls:
+            self._job.emit("tool_calls", call)
 
-    def _advance(self, sampled: Tokens) -> tuple[list[Tokens], str]:
-        """What one token adds to the ports `tokens` and `text`. A port that reaches a talker gets no reasoning."""
-        self.tokens += sampled.ids
-        end = [sampled] if sampled.ids[0] in self._ends else []
-        if end or len(self.tokens) >= self._limit:
-            self.reason = "stop" if end else "length"
-        whole = answer = [] if end else [sampled]
+    def _advance(self, sampled: Tokens) -> _Step:
+        """What one token adds to the ports. One that reaches a talker gets no reasoning, and `text` no tool call."""
+        (token,), spoken, calls = sampled.ids, self._job.spoken, self.calls
+        self.tokens.append(token)
+        end = [sampled] if token in self._ends else []
+        had_begun = bool(calls and calls.has_begun and len(self.tokens) > 1)
+        in_call = bool(calls and not end and calls.takes(token))
+        begins_call = in_call and not had_begun
+        if end or (calls and calls.is_over):
+            self.reason = "stop"
+        elif len(self.tokens) >= self._limit:
+            self.reason = "length"
+        whole = answer = [] if end or in_call else [sampled]
         if self._filter:
-            answer = [] if end else self._filter.push(sampled)
-            answer += self._filter.flush() if self.reason else []
-        self._readable += (id for piece in (answer if "text" in self._job.spoken else whole) for id in piece.ids)
-        return (answer if "tokens" in self._job.spoken else whole) + end, self._until_stop(self._new_text())
+            answer = self._filter.push(sampled) if whole else []
+            answer += self._filter.flush() if self.reason or begins_call else []
+        self._readable += (id for piece in (answer if "text" in spoken else whole) for id in piece.ids)
+        text = self._until_stop(self._new_text(), begins_call)
+        # To a talker, the tag that opens a call stands for the end token, which it does not say.
+        closing = "tokens" in spoken and begins_call
+        tokens = answer + ([sampled] if end or closing else []) if "tokens" in spoken else [sampled]
+        made = calls.finished(token, reply_ends=self.reason is not None) if calls else []
+        return _Step(tokens, closing or self.reason is not None, text, begins_call, made)
 
-    def _until_stop(self, new: str) -> str:
+    def _until_stop(self, new: str, flush: bool) -> str:
         text = self._held + new
         if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
             self.reason = "stop"
             return text[: min(found)]
         starts = (n for stop in self._stops for n in range(1, len(stop)) if text.endswith(stop[:n]))
-        keep = len(text) - (0 if self.reason else max(starts, default=0))
+        keep = len(text) - (0 if self.reason or flush else max(starts, default=0))
         self._held = text[keep:]
         return text[:keep]
 

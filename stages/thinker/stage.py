@@ -1,7 +1,8 @@
 """The `thinker` stage: its ports, options and params. It streams text, tokens and hidden states."""
 
+import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta
 
@@ -10,7 +11,7 @@ from ..engine.cores import spin_briefly
 from ..errors import SetupError
 from ..loading.hub import pin
 from ..options import Count, EngineOptions, SamplingParams
-from ..payloads import Hidden, HiddenAsk, Probe, Tokens, Transcripts
+from ..payloads import Hidden, HiddenAsk, Probe, Tokens, ToolCall, Transcripts
 from ..registry import choose_engine, load_on_engine
 
 StopString = Annotated[str, Meta(min_length=1, max_length=256)]
@@ -18,12 +19,24 @@ Layers = Annotated[tuple[int, ...], Meta(min_length=1)]
 
 
 class ThinkerOptions(EngineOptions, frozen=True):
-    engine: Literal["auto", "native", "vllm"] = "auto"  # auto: vLLM on a GPU where it is installed
+    engine: Literal["auto", "native", "vllm", "openai"] = "auto"  # auto: vLLM on a GPU where it is installed
     hidden_layers: Layers = (-1,)  # for a reader of `hidden` that does not ask
     # For vLLM alone.
     engine_args: dict[str, Any] = {}
     extract_layers: Layers | None = None  # None: `hidden_layers`, and the layer that the model's own talker reads
     loras: dict[str, str] = {}  # by the name that a request gives, a folder or a hub name
+    # For `engine: openai` alone.
+    base_url: str | None = None
+    api_key_env: str | None = None  # the name of the variable that holds the key
+    timeout_seconds: Annotated[float, Meta(gt=0, le=3600)] = 60  # for the answer to begin, and for each piece after
+    extra_body: dict[str, Any] = {}
+
+    def __post_init__(self) -> None:
+        if self.engine != "openai":
+            if self.base_url or self.api_key_env or self.extra_body:
+                raise ValueError("`base_url`, `api_key_env` and `extra_body` need `engine: openai`")
+        elif not re.fullmatch(r"https?://[^\s/@?#]+(/[^\s?#]*)?", self.base_url or ""):
+            raise ValueError("`engine: openai` needs a `base_url` such as http://127.0.0.1:8001/v1, with no key in it")
 
 
 class ThinkerParams(SamplingParams, frozen=True):
@@ -40,14 +53,15 @@ class ThinkerParams(SamplingParams, frozen=True):
 class Thinker(Stage):
     inputs = {"text": str, "transcripts": Transcripts, "hidden": Hidden, "prompt_embeds": Any}
     optional = frozenset(inputs)
-    outputs = {"text": str, "tokens": Tokens, "hidden": Hidden, "probe": Probe}
+    outputs = {"text": str, "tokens": Tokens, "hidden": Hidden, "probe": Probe, "tool_calls": ToolCall}
+    on_request = frozenset({"tool_calls"})
     Options = ThinkerOptions
     Params = ThinkerParams
     role = Role.ANSWERS
     needs_model = True
     pin_model = staticmethod(pin)
     resumable = True
-    journal_entry = Tokens
+    journal_entry: ClassVar[Any] = Tokens
 
     @classmethod
     def load(cls, setup: Setup) -> Stage:

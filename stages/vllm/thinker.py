@@ -6,7 +6,8 @@ from typing import Any
 import torch
 import vllm
 from torch import Tensor
-from vllm.sampling_params import RequestOutputKind
+from vllm.config import StructuredOutputsConfig
+from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 
 from ..contract import Gauges, Job, Setup
 from ..errors import RequestError, SetupError
@@ -103,6 +104,7 @@ class VllmThinker(BaseThinker):
             "max_num_batched_tokens": options.prefill_chunk and max(options.prefill_chunk, 2 * options.max_batch),
             "enable_prefix_caching": options.prefix_cache,
             "enable_prompt_embeds": True,
+            "structured_outputs_config": StructuredOutputsConfig(backend="guidance"),
         }
 
     def _fixed(self, setup: Setup) -> dict[str, Any]:
@@ -155,7 +157,7 @@ class VllmThinker(BaseThinker):
             self._extraction.check(feed.layers)
         elif "hidden" in job.wanted:
             raise RequestError("vLLM was started without hidden states, since the graph does not read `hidden`")
-        run = _Run(job, length, Reply(job, prompt, self._tokenizer, self._ends, limit), feed)
+        run = _Run(job, length, Reply(job, prompt, self._tokenizer, self._ends, limit, raw.calls), feed)
         if run.over:
             assert run.reply.reason
             job.finish(run.reply.reason)
@@ -230,6 +232,7 @@ class VllmThinker(BaseThinker):
     def _sampling(self, run: _Run, name: str, limit: int) -> Any:
         job, done = run.job, len(run.reply.tokens)
         sampling = sampling_for(self._checkpoint, job.params)
+        grammar = run.reply.calls.grammar if run.reply.calls and not run.reply.reason else None
         return vllm.SamplingParams(
             temperature=0 if sampling.greedy else sampling.temperature,
             top_k=min(sampling.top_k, self._vocabulary),
@@ -238,6 +241,7 @@ class VllmThinker(BaseThinker):
             seed=None if sampling.greedy else (job.seed + done) % 2**63,  # a resumed reply must not repeat its draws
             max_tokens=1 if run.reply.reason else limit - done,  # a finished reply needs only its hidden states
             logprobs=job.params.logprobs,
+            structured_outputs=StructuredOutputsParams(grammar=grammar) if grammar else None,
             ignore_eos=True,
             detokenize=False,
             output_kind=RequestOutputKind.DELTA,

@@ -6,11 +6,13 @@ from collections import defaultdict
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from ...audio_encoding import AudioEncoder
 from ...results import Result
+from ...stages import ToolCall
 from ...stages.errors import suggest
-from ...stages.inputs.messages import media_in, read_turns
+from ...stages.inputs.messages import call_field, media_in, read_turns
 from ..api_errors import ApiError
 from ..capabilities import CHAT, check_rate
 from ..response import JSON, SSE, GraphResponse, Pieces, event, new_id
@@ -25,6 +27,13 @@ def complete(service: Service, body: ChatBody) -> GraphResponse:
     capabilities.require(CHAT)
     if name := body.unsupported():
         raise ApiError(f"`{name}` is not supported. Leave it out.", name, code="unsupported_parameter")
+    offers_tools = bool(body.tools) and capabilities.takes_tools
+    if body.tools and not offers_tools and body.tool_choice != "none":
+        message = (
+            f"'{capabilities.name}' takes no `tools`: its model's chat template ignores them, or writes calls in a "
+            "form other than Qwen's. Leave them out, or use a model such as Qwen3, or `engine: openai`."
+        )
+        raise ApiError(message, "tools", code="unsupported_parameter")
     if speaks and not capabilities.audio:
         message = f"'{capabilities.name}' makes no audio. Serve a graph that does, such as voice_chat or qwen3_omni."
         raise ApiError(message, "modalities")
@@ -52,6 +61,7 @@ def complete(service: Service, body: ChatBody) -> GraphResponse:
         "id": id,
         **({"messages": messages} if capabilities.takes_messages else {"text": _last_text(messages)}),
         "voice": capabilities.voice(voice_name(body.audio.voice), "audio.voice") if speaks else None,
+        **(body.model_dump(include={"tools", "tool_choice", "parallel_tool_calls"}) if offers_tools else {}),
         "language": body.language,
         "seed": body.unsigned_seed,
         "cache_salt": body.cache_salt,
@@ -67,7 +77,7 @@ def complete(service: Service, body: ChatBody) -> GraphResponse:
 def _message(service: Service, message: ChatMessage, index: int) -> dict[str, Any]:
     """Only the fields that `Message` has reach the graph, so a path never does."""
     if message.audio is None or _has_content(message):
-        return message.model_dump(include={"role", "content"}, exclude_none=True)
+        return message.model_dump(include={"role", "content", "tool_calls", "tool_call_id"}, exclude_none=True)
     transcript = message.audio.transcript
     if transcript is None:
         expires, transcript = service.transcripts.get(message.audio.id, (0, ""))
@@ -77,7 +87,7 @@ def _message(service: Service, message: ChatMessage, index: int) -> dict[str, An
                 "past hour. Send its transcript as `content`.",
                 f"messages[{index}].audio.id",
             )
-    return {"role": message.role, "content": transcript}
+    return {"role": message.role, "content": transcript, "tool_calls": message.tool_calls}
 
 
 def _has_content(message: ChatMessage) -> bool:
@@ -106,6 +116,7 @@ class _Completion:
         }
         self._audio_id = f"audio_{new_id()}"  # not the request's, which is in the log
         self._texts: defaultdict[str | None, list[str]] = defaultdict(list)  # by output
+        self._calls: list[dict[str, Any]] = []
         self._opened = False
 
     async def whole(self) -> Pieces:
@@ -116,6 +127,8 @@ class _Completion:
                     await asyncio.to_thread(self._encoder.push, piece.data, piece.sample_rate)
                 elif piece.output == self._service.capabilities.words:
                     words += piece.data
+                elif isinstance(piece.data, ToolCall):
+                    self._calls.append(call_field(piece.data))
                 else:
                     self._texts[piece.output].append(piece.data)
         text = "".join(self._texts.pop(self._service.capabilities.text, []))
@@ -123,7 +136,9 @@ class _Completion:
         if self._encoder:
             data = await asyncio.to_thread(self._encoder.end)
             message["audio"] = {"id": self._audio_id, "data": data, "transcript": text, "expires_at": self._keep(text)}
-        choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": run.result.finish_reason}
+        if self._calls:
+            message |= {"content": message["content"] or None, "tool_calls": self._calls}
+        choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": self._reason(run.result)}
         reply = {**self._head, "object": "chat.completion", "choices": [choice], "usage": _usage(run.result)}
         if self._service.capabilities.words in self._request["outputs"]:
             reply["words"] = words
@@ -148,16 +163,30 @@ class _Completion:
                     yield self._chunk({"audio": {"transcript": piece.data}} if encoder else {"content": piece.data})
                 elif piece.output == self._service.capabilities.words:
                     yield self._chunk({}, words=piece.data)
+                elif isinstance(piece.data, ToolCall):
+                    yield self._call_chunks(piece.data)
                 else:
                     yield self._chunk({}, extra_outputs={piece.output: piece.data})
         last: dict[str, Any] = {}
         if encoder:
             yield self._chunk({"audio": {"data": held + await asyncio.to_thread(encoder.end)}})
             last = {"audio": {"expires_at": self._keep("".join(self._texts[text]))}}
-        yield self._chunk(last, run.result.finish_reason, **_warnings(run.result))
+        yield self._chunk(last, self._reason(run.result), **_warnings(run.result))
         if include_usage:
             yield event({**self._head, "object": "chat.completion.chunk", "choices": [], "usage": _usage(run.result)})
         yield b"data: [DONE]\n\n"
+
+    def _call_chunks(self, call: ToolCall) -> bytes:
+        index = {"index": len(self._calls)}
+        self._calls.append(call_field(call))
+        opening, rest = (
+            index | call_field(replace(call, arguments="")),
+            index | {"function": {"arguments": call.arguments}},
+        )
+        return self._chunk({"tool_calls": [opening]}) + self._chunk({"tool_calls": [rest]})
+
+    def _reason(self, result: Result) -> str:
+        return "tool_calls" if self._calls and result.finish_reason == "stop" else result.finish_reason
 
     def _chunk(self, delta: dict[str, Any], finish_reason: str | None = None, **more: Any) -> bytes:
         opening = b""
@@ -180,5 +209,5 @@ def _warnings(result: Result) -> dict[str, list[str]]:
 
 
 def _usage(result: Result) -> dict[str, int]:
-    read, made = result.prompt_tokens or 0, len(result.token_ids or ())
+    read, made = result.prompt_tokens or 0, result.reply_tokens or 0
     return {"prompt_tokens": read, "completion_tokens": made, "total_tokens": read + made}

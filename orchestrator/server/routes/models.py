@@ -15,6 +15,7 @@ def describe(capabilities: Capabilities, created: int) -> dict[str, Any]:
         "voices": capabilities.voices,
         "takes_messages": capabilities.takes_messages,
         "takes_sound": capabilities.takes_sound,
+        "takes_tools": capabilities.takes_tools,
         "speaks": bool(capabilities.audio),
         "word_timestamps": bool(capabilities.words),
         "extra_outputs": capabilities.other_texts,

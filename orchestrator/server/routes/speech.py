@@ -10,7 +10,7 @@ from ...audio_encoding import MEDIA_TYPES, AudioEncoder
 from ...results import Event
 from ...stages import Word
 from ..api_errors import ApiError
-from ..capabilities import SPEECH, check_rate
+from ..capabilities import SPEECH, Capabilities, check_rate
 from ..response import JSON, SSE, GraphResponse, Pieces, event, new_id
 from ..schemas import SpeechBody, voice_name
 from ..service import Service
@@ -22,11 +22,8 @@ _TOKENS_PER_SECOND = 12.5
 def speak(service: Service, body: SpeechBody) -> GraphResponse:
     capabilities = service.capabilities
     capabilities.require(SPEECH)
-    if len(body.input) > (limit := capabilities.graph.serve.speech_characters):
-        raise ApiError(f"`input` is longer than {limit} characters, the graph's `serve.speech_characters`", "input")
-    if not body.input.strip():
-        raise ApiError("`input` is blank", "input")
-    check_rate(body.response_format, body.sample_rate, "sample_rate")
+    check_input(capabilities, body.input, "input")
+    check_rate(body.response_format, body.rate, "sample_rate")
     id = new_id()
     request = {
         "id": id,
@@ -47,8 +44,15 @@ def speak(service: Service, body: SpeechBody) -> GraphResponse:
     return GraphResponse(service, id, pieces, media_type, whole=not body.stream, warnings=warnings)
 
 
+def check_input(capabilities: Capabilities, text: str, field: str) -> None:
+    if len(text) > (limit := capabilities.graph.serve.speech_characters):
+        raise ApiError(f"`{field}` is longer than {limit} characters, the graph's `serve.speech_characters`", field)
+    if not text.strip():
+        raise ApiError(f"`{field}` is blank", field)
+
+
 async def _audio(service: Service, request: dict[str, Any], body: SpeechBody, warnings: list[str]) -> Pieces:
-    encoder = AudioEncoder(body.response_format, body.sample_rate, body.speed, whole=not body.stream)
+    encoder = AudioEncoder(body.response_format, body.rate, body.speed, whole=not body.stream)
     async with service.run(request, body.speed, played=body.stream) as run:
         async for piece in run:
             yield await _encode(encoder, piece)
@@ -60,7 +64,7 @@ async def _events(service: Service, request: dict[str, Any], body: SpeechBody) -
     def framed(audio: bytes) -> bytes:
         return audio and event({"type": "speech.audio.delta", "audio": audio})
 
-    encoder = AudioEncoder(body.response_format, body.sample_rate, body.speed, whole=not body.stream)
+    encoder = AudioEncoder(body.response_format, body.rate, body.speed, whole=not body.stream)
     async with service.run(request, body.speed, played=body.stream) as run:
         async for piece in run:
             if piece.sample_rate:
@@ -68,14 +72,14 @@ async def _events(service: Service, request: dict[str, Any], body: SpeechBody) -
             else:
                 yield event({"type": "speech.words.delta", "words": at_speed(piece.data, body.speed)})
     yield framed(await asyncio.to_thread(encoder.end))
-    read, made = len(body.input), math.ceil(encoder.samples / body.sample_rate * _TOKENS_PER_SECOND)
+    read, made = len(body.input), math.ceil(encoder.samples / body.rate * _TOKENS_PER_SECOND)
     usage = {"input_tokens": read, "output_tokens": made, "total_tokens": read + made}
     warnings = {"warnings": run.result.warnings} if run.result.warnings else {}
     yield event({"type": "speech.audio.done", "usage": usage, **warnings})
 
 
 async def _with_words(service: Service, request: dict[str, Any], body: SpeechBody) -> Pieces:
-    encoder, words = AudioEncoder(body.response_format, body.sample_rate, body.speed, whole=True), []
+    encoder, words = AudioEncoder(body.response_format, body.rate, body.speed, whole=True), []
     async with service.run(request, body.speed, played=False) as run:
         async for piece in run:
             if piece.sample_rate:
@@ -83,7 +87,7 @@ async def _with_words(service: Service, request: dict[str, Any], body: SpeechBod
             else:
                 words += at_speed(piece.data, body.speed)
     audio = await asyncio.to_thread(encoder.end)
-    duration = round(encoder.samples / body.sample_rate, 4)
+    duration = round(encoder.samples / body.rate, 4)
     yield msgspec.json.encode({"audio": audio, "duration": duration, "words": words, "warnings": run.result.warnings})
 
 

@@ -20,9 +20,9 @@ from support.listening import word_error_rate
 from omni_orchestrate.stages import Request, RequestError, SetupError
 from omni_orchestrate.stages.listener import stage
 from omni_orchestrate.stages.listener.stage import Listener
-from omni_orchestrate.stages.listener.voice_activity import SileroVad, SpeechDetector
 from omni_orchestrate.stages.listener.whisper import Whisper
 from omni_orchestrate.stages.payloads import Transcripts
+from omni_orchestrate.stages.turn_taking.voice_activity import SileroVad, SpeechDetector
 
 MODEL = "openai/whisper-base"
 VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"

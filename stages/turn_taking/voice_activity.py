@@ -10,7 +10,7 @@ from ..payloads import Array
 
 RATE = 16_000
 FRAME = 512  # samples that are judged at a time: 32 ms
-_CONTEXT = 64  # samples before a frame, which the network takes with it
+CONTEXT = 64  # samples before a frame, which the network takes with it
 _STARTS, _GOES_ON = 0.5, 0.35  # probabilities of speech
 
 
@@ -45,15 +45,15 @@ class SpeechDetector:
     def __init__(self, vad: SileroVad, pause_seconds: float) -> None:
         self._vad, self._pause = vad, round(pause_seconds * RATE)
         self._state: Array = np.zeros((2, 1, 128), np.float32)
-        self._held: Array = np.zeros(_CONTEXT, np.float32)
+        self._held: Array = np.zeros(CONTEXT, np.float32)
         self._judged = self._last_speech = 0
         self.speaking_since: int | None = None  # the start of the segment that is still open
 
     def push(self, samples: Array) -> list[Segment]:
         """The segments that these samples end."""
         samples, ended = np.concatenate([self._held, samples], dtype=np.float32), []
-        while len(samples) >= _CONTEXT + FRAME:
-            probability, self._state = self._vad.judge(samples[: _CONTEXT + FRAME], self._state)
+        while len(samples) >= CONTEXT + FRAME:
+            probability, self._state = self._vad.judge(samples[: CONTEXT + FRAME], self._state)
             samples, start, self._judged = samples[FRAME:], self._judged, self._judged + FRAME
             if self.speaking_since is None and probability >= _STARTS:
                 self.speaking_since = start

@@ -1,0 +1,1 @@
+"""A live conversation: turns, interruption and history. It knows no HTTP."""

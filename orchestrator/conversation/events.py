@@ -1,0 +1,111 @@
+"""What a conversation tells its caller, and the queue in which that waits."""
+
+import asyncio
+import secrets
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from ..results import Result
+from ..stages import ToolCall
+
+EventType = Literal[
+    "speech_started",
+    "speech_stopped",
+    "turn_ended",
+    "transcript",
+    "transcript_failed",
+    "item_added",
+    "response_started",
+    "text",
+    "audio",
+    "item_done",
+    "tool_call",
+    "response_done",
+    "truncated",
+    "warning",
+]
+
+
+def new_id(kind: str) -> str:
+    return f"{kind}_{secrets.token_hex(10)}"  # LiveKit hashes an id of over 32 characters
+
+
+@dataclass(frozen=True)
+class Item:
+    """One message of a conversation, as it stood at some moment."""
+
+    role: Literal["system", "user", "assistant", "tool"]
+    text: str | None = None  # None for a tool call, and for speech that has no transcript
+    id: str = field(default_factory=lambda: new_id("item"), kw_only=True)
+    tool_call: ToolCall | None = field(default=None, kw_only=True)  # an assistant's
+    tool_call_id: str | None = field(default=None, kw_only=True)  # of the call that a tool answers
+    seconds: float | None = field(default=None, kw_only=True)  # of its sound. None if it was written.
+    status: Literal["in_progress", "completed", "incomplete"] = field(default="completed", kw_only=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Response:
+    """One answer, as it stood at some moment."""
+
+    id: str = field(default_factory=lambda: new_id("resp"))
+    status: Literal["in_progress", "completed", "incomplete", "cancelled", "failed"] = "in_progress"
+    reason: str | None = None  # why it is cancelled or incomplete
+    error: Exception | None = None
+    speaks: bool = True
+    in_history: bool = True
+    metadata: Any = None
+    items: tuple[Item, ...] = ()
+    result: Result | None = None  # of its request, if that came to its end
+
+
+@dataclass(frozen=True)
+class ConversationEvent:
+    type: EventType
+    data: Any = None
+    item: Item | None = None
+    response: Response | None = None
+
+
+class Outbox:
+    """Whoever puts events in waits for `room` first, so a caller that does not read holds up only its own answers."""
+
+    def __init__(self) -> None:
+        self._events: deque[tuple[Any, Callable[[], None] | None]] = deque()
+        self._changed = asyncio.Event()
+        self.is_closed = False
+
+    def __len__(self) -> int:
+        return len(self._events)
+
+    def put(self, event: Any, on_taken: Callable[[], None] | None = None) -> None:
+        self._events.append((event, on_taken))
+        self._changed.set()
+
+    def withdraw(self, unwanted: Callable[[Any], bool]) -> None:
+        self._events = deque(each for each in self._events if not unwanted(each[0]))
+        self._changed.set()
+
+    def close(self) -> None:
+        self.is_closed = True
+        self._changed.set()
+
+    async def room(self, events: int) -> None:
+        await self._until(lambda: len(self._events) < events)
+
+    async def take(self) -> Any:
+        """None once it is closed and empty."""
+        await self._until(lambda: bool(self._events))
+        if not self._events:
+            return None
+        event, on_taken = self._events.popleft()
+        self._changed.set()
+        if on_taken:
+            on_taken()
+        return event
+
+    async def _until(self, holds: Callable[[], bool]) -> None:
+        while not (holds() or self.is_closed):
+            self._changed.clear()
+            await self._changed.wait()

@@ -1,0 +1,116 @@
+"""The requests that a conversation makes of its graph: to transcribe, to answer, and to fill the prefix cache."""
+
+import contextlib
+import itertools
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Protocol
+
+from ..driver.request_plan import plan_request
+from ..errors import PipelineError
+from ..graph.interface import Interface
+from ..pipeline import Pipeline
+from ..results import Event, Result
+from ..stages import RequestError, Tokens
+from ..stages.errors import is_context_full
+from .events import Item, new_id
+from .history import Entry, Forgetting, messages, sound_part
+from .settings import ConversationSettings
+
+_GREETING = [{"role": "user", "content": "Hello."}]  # where there is nothing at all to answer
+_NEXT_TURN = 96  # tokens. So much room is made while the last answer plays, and not when the next is awaited.
+
+_affinities = itertools.count()
+
+
+class Running(Protocol):
+    def __aiter__(self) -> AsyncIterator[Event]: ...
+
+    @property
+    def result(self) -> Result | None: ...
+
+
+Start = Callable[[dict[str, Any], float], AbstractAsyncContextManager[Running]]  # a request, and its playback speed
+
+
+class Requests:
+    def __init__(self, pipeline: Pipeline, start: Start) -> None:
+        self._pipeline, self.start = pipeline, start
+        self.graph = pipeline._graph
+        self.names = names = Interface(self.graph)
+        self.takes_tools = pipeline.takes_tools
+        self.takes_sound = bool(names.heard) or (names.takes_messages and pipeline.takes_sound)
+        readers = [
+            edge for edge in self.graph.edges if edge.source == names.listener and edge.target in self.graph.nodes
+        ]
+        # Whether an answer needs the sound itself: there is no listener, or a stage of the user's reads it.
+        self.answers_sound = names.answers and (not names.heard or any(e.target_port != "transcripts" for e in readers))
+        self._affinity = {"affinity": next(_affinities)}
+        node = self.graph.nodes[names.writer] if names.writer else None
+        # Only a built-in thinker on its own engine, so that no other stage or server is asked a made-up question.
+        self._warms = bool(
+            node
+            and names.text
+            and (node.config.uses, node.kind.journal_entry) == ("thinker", Tokens)
+            and self.graph.outputs[names.text].source == node.name
+            and all(edge.target_port == "transcripts" for edge in self.graph.inputs_of(node.name))
+        )
+
+    def check(self, settings: ConversationSettings) -> None:
+        """Raises the `RequestError` that its first answer would."""
+        if len(settings.instructions or "") > (most := self.graph.conversation.history_characters):
+            raise RequestError(f"`instructions` has more than {most:,} characters, `conversation.history_characters`")
+        if self.names.answers:
+            plan_request(self.graph, self.answer([], settings) | _tools(settings), local_files=False)
+
+    async def transcribe(self, sound: bytes, settings: ConversationSettings) -> str:
+        message = {"role": "user", "content": [sound_part(sound)]}
+        request = {"id": new_id("heard"), "messages": [message], "outputs": [self.names.heard]}
+        async with self.start(request | {"params": self._params(settings)}, 1) as events:
+            pieces = [each.data if isinstance(each.data, str) else each.data.text async for each in events]
+        return "".join(pieces).strip()
+
+    def answer(self, entries: Sequence[Entry], settings: ConversationSettings) -> dict[str, Any]:
+        names = self.names
+        said = messages(entries, settings.instructions, with_tools=self.takes_tools) or _GREETING
+        last = next((each["content"] for each in reversed(said) if each["role"] == "user"), "Hello.")
+        spoken = [names.audio, names.words] if settings.speaks and names.audio else []
+        return {
+            **({"messages": said} if names.takes_messages else {"text": last}),
+            **(_tools(settings) if self.takes_tools else {}),
+            "voice": settings.voice if spoken else None,
+            "outputs": list(filter(None, [names.text, *spoken])),
+            "params": self._params(settings),
+        }
+
+    async def warm(self, entries: Sequence[Entry], settings: ConversationSettings) -> None:
+        """Has the thinker read the history before the next question comes. A failure here costs only that time."""
+        if not self._warms or any(entry.sound and not entry.hearing for entry in entries):
+            return
+        forgetting = Forgetting(entries)
+        writer, entries = str(self.names.writer), [*entries, Entry(Item("user", "?"))]
+        while True:
+            request: dict[str, Any] = self.answer(entries, settings) | {"outputs": [self.names.text], "priority": 1}
+            own = {**(self.graph.nodes[writer].config.params or {}), **request["params"][writer]}
+            request["params"][writer]["max_tokens"] = (own.get("max_tokens") or 0) + _NEXT_TURN
+            request["tool_choice"] = "none" if settings.tool_choice == "none" else None
+            with contextlib.suppress(PipelineError):
+                try:
+                    async with self._pipeline.astream(request) as events:
+                        await anext(events, None)
+                except RequestError as error:
+                    if is_context_full(error) and forgetting.forget_more():
+                        continue
+            return
+
+    def _params(self, settings: ConversationSettings) -> dict[str, dict[str, Any]]:
+        language = self.names.listener_params(settings.language)
+        params = {stage: dict(values) for stage, values in settings.params.items()}
+        for stage, node in self.graph.nodes.items():
+            own = self._affinity if "affinity" not in node.kind.Params.__struct_fields__ else {}
+            params[stage] = own | language.get(stage, {}) | params.get(stage, {})
+        return params
+
+
+def _tools(settings: ConversationSettings) -> dict[str, Any]:
+    return {name: getattr(settings, name) for name in ("tools", "tool_choice", "parallel_tool_calls")}

@@ -1,0 +1,1 @@
+"""OpenAI's Realtime protocol: its events, to and from a `Conversation`."""

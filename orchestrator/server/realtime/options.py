@@ -1,0 +1,113 @@
+"""A session's options: how an update changes them, how they are echoed, and what they mean to a conversation."""
+
+from typing import Any
+
+from ...conversation.settings import TurnDetection
+from ..api_errors import ApiError
+from ..bodies import validated
+from ..capabilities import Capabilities
+from ..schemas import voice_name
+from .schemas import AudioFormat, SessionOptions
+
+_FORMATS = {"audio/pcm": ("pcm", 24_000), "audio/pcmu": ("ulaw", 8000), "audio/pcma": ("alaw", 8000)}
+# To pass these over would garble the sound, or answer at the wrong time.
+_BETA = {
+    "input_audio_format": "audio.input.format",
+    "output_audio_format": "audio.output.format",
+    "turn_detection": "audio.input.turn_detection",
+    "modalities": "output_modalities",
+}
+_COMMITS_ITSELF = ("gpt-live-transcribe", "gpt-realtime-whisper")  # OpenAI's models that have no turn detection
+_OF_KIND = {
+    "server_vad": {"threshold", "prefix_padding_ms", "silence_duration_ms"},
+    "semantic_vad": {"eagerness"},
+}
+
+
+def first_options(capabilities: Capabilities, intent: str | None) -> SessionOptions:
+    transcribes = intent == "transcription" or not capabilities.answers
+    heard = {"transcription": {"model": capabilities.name}} if capabilities.heard else {}
+    given = {
+        "type": "transcription" if transcribes else "realtime",
+        "output_modalities": ["audio" if capabilities.audio else "text"],
+        "audio": {"input": {"turn_detection": {}, **heard}},
+    }
+    return updated(capabilities, SessionOptions(), given, "session")
+
+
+def updated(capabilities: Capabilities, old: SessionOptions, changes: dict[str, Any], field: str) -> SessionOptions:
+    if name := next((name for name in _BETA if name in changes), None):
+        raise ApiError(f"`{field}.{name}` is from the beta protocol. Use `{field}.{_BETA[name]}`.", f"{field}.{name}")
+    new = validated(_merged(old.model_dump(), changes), SessionOptions, field)
+    for side, format in (("input", new.audio.input.format), ("output", new.audio.output.format)):
+        if format.rate not in (None, rate := coding(format)[1]):
+            raise ApiError(f"`{format.type}` has a rate of {rate}", f"{field}.audio.{side}.format.rate")
+    if new.type == "transcription" and not capabilities.heard:
+        raise ApiError(f"'{capabilities.name}' has no listener, so it cannot transcribe", f"{field}.type")
+    match changes:
+        case {"audio": {"input": {"transcription": {"model": model}} as given}} if new.type == "transcription":
+            if model in _COMMITS_ITSELF and "turn_detection" not in given:
+                new.audio.input.turn_detection = None
+    if not capabilities.audio or "audio" not in new.output_modalities:
+        return new.model_copy(update={"output_modalities": ["text"]})
+    return new.model_copy(update={"output_modalities": ["audio"]})
+
+
+def _merged(old: Any, changes: Any, key: str = "") -> Any:
+    if not (isinstance(old, dict) and isinstance(changes, dict)) or key in ("format", "tool_choice", "voice"):
+        return changes
+    return old | {key: _merged(old.get(key), value, key) for key, value in changes.items()}
+
+
+def coding(format: AudioFormat) -> tuple[str, int]:
+    """As `AudioEncoder` names it, and its rate."""
+    return _FORMATS[format.type]
+
+
+def settings_of(capabilities: Capabilities, options: SessionOptions) -> dict[str, Any]:
+    heard, said, choice = options.audio.input, options.audio.output, options.tool_choice
+    detection = heard.turn_detection and heard.turn_detection.model_dump()
+    if detection and options.type == "transcription":
+        detection |= {"create_response": False}
+    limit = None if options.max_output_tokens == "inf" else options.max_output_tokens
+    return {
+        "instructions": options.instructions or None,
+        "voice": capabilities.own_voice(voice_name(said.voice)),
+        "tools": [
+            {"type": "function", "function": tool.model_dump(exclude={"type"}, exclude_none=True)}
+            for tool in options.tools
+        ],
+        "tool_choice": choice if isinstance(choice, str) else {"type": "function", "function": {"name": choice.name}},
+        "parallel_tool_calls": options.parallel_tool_calls,
+        "speaks": "audio" in options.output_modalities,
+        "speed": said.speed,
+        "sample_rate": coding(said.format)[1],
+        "language": heard.transcription and heard.transcription.language,
+        "turn_detection": TurnDetection(**detection) if detection else None,
+        "params": capabilities.params({}, {"max_tokens": limit}),
+    }
+
+
+def echo(capabilities: Capabilities, options: SessionOptions, id: str) -> dict[str, Any]:
+    heard, said = options.audio.input, options.audio.output
+    detection = heard.turn_detection
+    shown = {"type", "create_response", "interrupt_response"} | _OF_KIND[detection.type] if detection else None
+    input = {
+        "format": _format(heard.format),
+        "transcription": heard.transcription and heard.transcription.model_dump(exclude_none=True),
+        "noise_reduction": None,
+        "turn_detection": detection and detection.model_dump(include=shown),
+    }
+    if options.type == "transcription":
+        return {"type": options.type, "object": "realtime.transcription_session", "id": id, "audio": {"input": input}}
+    voice = voice_name(said.voice) or next(iter(capabilities.voices), "alloy")
+    return options.model_dump(exclude_none=True) | {
+        "object": "realtime.session",
+        "id": id,
+        "model": capabilities.name,
+        "audio": {"input": input, "output": {"format": _format(said.format), "voice": voice, "speed": said.speed}},
+    }
+
+
+def _format(format: AudioFormat) -> dict[str, Any]:
+    return {"type": format.type} | ({"rate": 24_000} if format.type == "audio/pcm" else {})

@@ -1,0 +1,176 @@
+"""One socket of /v1/realtime: each event from the client is a call to its conversation."""
+
+import binascii
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager
+from typing import Any, TypeVar
+
+from ...audio_encoding import decode_raw
+from ...conversation.conversation import Busy, Conversation
+from ...conversation.events import ConversationEvent, Item, new_id
+from ...conversation.history import NoSuchItem
+from ...conversation.requests import Running
+from ...conversation.turns import TooShort
+from ...errors import PipelineError
+from ...stages import RequestError
+from ...stages.errors import suggest
+from ...stages.payloads import Array
+from ..api_errors import ApiError, explain, for_the_log, log
+from ..bodies import read_body, validated
+from ..service import Service
+from ..sockets import checked_text
+from . import options
+from .items import item_json, read_item
+from .schemas import ClientEvent, Fields, ItemBody, ResponseOptions
+from .server_events import Message, ServerEvents
+
+T = TypeVar("T")
+
+_UNREAD = 64  # events. With more waiting, the client's own wait too.
+_CODES: dict[type, str | None] = {
+    Busy: "conversation_already_has_active_response",
+    TooShort: "input_audio_buffer_commit_empty",
+}
+_EVENTS = (
+    "session.update",
+    *(f"input_audio_buffer.{verb}" for verb in ("append", "commit", "clear")),
+    *(f"conversation.item.{verb}" for verb in ("create", "truncate", "delete", "retrieve")),
+    *("response.create", "response.cancel"),
+)
+
+
+class RealtimeSession(Conversation):
+    def __init__(self, service: Service, id: str, intent: str | None) -> None:
+        self._service, self._id, self._capabilities = service, id, service.capabilities
+        self._options = options.first_options(self._capabilities, intent)
+        self._events = ServerEvents(new_id("conv"))
+        self._odd_byte = b""  # of PCM that was cut inside a sample
+        super().__init__(service.pipeline, **options.settings_of(self._capabilities, self._options))
+        self._reply("session.created", session=options.echo(self._capabilities, self._options, id))
+
+    async def messages(self) -> AsyncIterator[Message]:
+        while (event := await self._outbox.take()) is not None:
+            if isinstance(event, ConversationEvent):
+                self._log(event)
+            for message in self._events.of(event) if isinstance(event, ConversationEvent) else [event]:
+                yield {"event_id": new_id("event"), **message}
+
+    async def handle(self, message: bytes) -> None:
+        await self._outbox.room(_UNREAD)
+        event_id = None
+        try:
+            event = await read_body(checked_text(message), ClientEvent)
+            event_id = event.event_id
+            await self._act(event.type, validated(event.model_dump(exclude_unset=True), Fields))
+        except (ApiError, RequestError, PipelineError) as error:
+            refusal = explain(error)
+            refusal.code = _CODES.get(type(error), refusal.code)
+            self._outbox.put(self.error_message(refusal, event_id))
+
+    def error_message(self, error: ApiError, event_id: str | None = None) -> Message:
+        return {"type": "error", "event_id": new_id("event"), "error": error.body()["error"] | {"event_id": event_id}}
+
+    async def _act(self, type: str, event: Fields) -> None:
+        match type:
+            case "input_audio_buffer.append":
+                samples, self._odd_byte, rate = self._decoded(_required(event.audio, "audio"), self._odd_byte)
+                await self.send_audio(samples, rate)
+            case "input_audio_buffer.commit":
+                await self.commit()
+            case "input_audio_buffer.clear":
+                self.clear()
+                self._odd_byte = b""
+                self._reply("input_audio_buffer.cleared")
+            case "session.update":
+                self._update_session(_required(event.session, "session"))
+            case "conversation.item.create":
+                self._create_item(_required(event.item, "item"), event.previous_item_id)
+            case "conversation.item.truncate":
+                id, milliseconds = _required(event.item_id, "item_id"), _required(event.audio_end_ms, "audio_end_ms")
+                self.truncate(id, milliseconds / 1000)
+                self._reply("conversation.item.truncated", item_id=id, content_index=0, audio_end_ms=int(milliseconds))
+            case "conversation.item.delete":
+                self.remove(id := _required(event.item_id, "item_id"))
+                self._reply("conversation.item.deleted", item_id=id)
+            case "conversation.item.retrieve":
+                try:
+                    item = self._history.find(_required(event.item_id, "item_id")).item
+                except NoSuchItem as error:
+                    raise ApiError(str(error), "item_id", code="item_retrieve_invalid_item_id") from None
+                self._reply("conversation.item.retrieved", item=item_json(item))
+            case "response.create":
+                self._create_response(event.response)
+            case "response.cancel":
+                if not self.cancel(event.response_id):
+                    raise ApiError("Cancellation failed: no active response found", code="response_cancel_not_active")
+            case _:
+                raise ApiError(
+                    f"there is no event {type[:64]!r}. {suggest(type, _EVENTS)}", "type", code="invalid_value"
+                )
+
+    def _update_session(self, changes: dict[str, Any]) -> None:
+        new = options.updated(self._capabilities, self._options, changes, "session")
+        self.update(**options.settings_of(self._capabilities, new))
+        self._options = new
+        self._events.format = options.coding(new.audio.output.format)[0]
+        self._events.transcribes = new.type == "transcription" or new.audio.input.transcription is not None
+        self._reply("session.updated", session=options.echo(self._capabilities, new, self._id))
+
+    def _create_item(self, body: ItemBody, previous: str | None) -> None:
+        index = None if previous is None else 0
+        if previous not in (None, "root"):
+            index = self._history.entries.index(self._history.find(str(previous))) + 1
+        if len(sounds := [part.audio for part in body.content if part.audio and body.role == "user"]) > 1:
+            raise ApiError("an item may have only one part with `audio`", "item.content")
+        audio = self._decoded(sounds[0])[::2] if sounds else None
+        self.add(read_item(body, "item"), index=index, audio=audio)
+
+    def _create_response(self, changes: dict[str, Any]) -> None:
+        if self._options.type == "transcription":
+            raise ApiError("a transcription session makes no responses", "type")
+        own, given = validated(changes, ResponseOptions, "response"), _without_nulls(changes)
+        new = options.updated(self._capabilities, self._options, given, "response")
+        items = None if own.input is None else [self._input_item(body) for body in own.input]
+        settings = options.settings_of(self._capabilities, new)
+        id = self.respond(metadata=own.metadata, items=items, aside=own.conversation == "none", **settings)
+        self._events.formats[id] = options.coding(new.audio.output.format)[0]
+
+    def _input_item(self, body: ItemBody) -> Item:
+        if any(part.audio for part in body.content):
+            raise ApiError("`response.input` takes no sound. Create an item, and refer to that.", "response.input")
+        if body.type == "item_reference":
+            return self._history.find(_required(body.id, "response.input[].id")).item
+        return read_item(body, "response.input")
+
+    def _decoded(self, audio: str, before: bytes = b"") -> tuple[Array, bytes, int]:
+        """The samples, what is left over, and their rate."""
+        try:
+            data = before + binascii.a2b_base64(audio, strict_mode=True)
+        except ValueError as error:
+            raise ApiError(f"`audio` is not base64: {error}", "audio") from None
+        format, rate = options.coding(self._options.audio.input.format)
+        whole = len(data) - len(data) % 2 if format == "pcm" else len(data)
+        return decode_raw(data[:whole], format), data[whole:], rate
+
+    def _reply(self, type: str, **fields: Any) -> None:
+        self._outbox.put({"type": type, **fields})
+
+    def _start(self, request: dict[str, Any], speed: float) -> AbstractAsyncContextManager[Running]:
+        return self._service.run(request, speed)
+
+    def _log(self, event: ConversationEvent) -> None:
+        error = event.data if event.type == "transcript_failed" else event.response and event.response.error
+        if event.type == "warning" and not event.response:  # not as an `error`, after which pipecat reads no more
+            log.warning("%s warning: %s", self._id, event.data)
+        elif error and explain(error).status >= 500:
+            log.error("%s: %s", self._id, for_the_log(error, with_prompts=self._service.log_prompts))
+
+
+def _required(value: T | None, field: str) -> T:
+    if value is None:
+        raise ApiError(f"the event needs `{field}`", field, code="missing_required_parameter")
+    return value
+
+
+def _without_nulls(values: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if value is not None}

@@ -1,0 +1,108 @@
+"""POST /v1/audio/transcriptions."""
+
+import math
+import zlib
+from typing import Any, Literal
+
+import msgspec
+from pydantic import Field
+from starlette.datastructures import UploadFile
+from starlette.requests import Request
+
+from ...conversation.history import sound_part
+from ...stages import RequestError
+from ...stages.payloads import Phrase, Transcription
+from ...subtitles import format_subtitles
+from ..api_errors import ApiError
+from ..bodies import validated
+from ..capabilities import TRANSCRIPTIONS
+from ..response import JSON, SSE, GraphResponse, Pieces, event, new_id
+from ..schemas import Body, Name
+from ..service import Service
+
+TEXT = "text/plain; charset=utf-8"
+
+_MOST_FIELDS = 256
+_PLAIN = ("json", "text")
+
+
+class TranscriptionForm(Body):
+    model: str | None = Field(None, description="Any name: a server has one graph.")
+    language: Name | None = Field(None, description="By default, it is detected.")
+    response_format: Literal["json", "text", "srt", "vtt", "verbose_json"] = "json"
+    stream: Literal["true", "false"] = "false"
+    timestamp_granularities: list[Literal["word", "segment"]] = ["segment"]
+
+
+def form_schema() -> dict[str, Any]:
+    schema: dict[str, Any] = TranscriptionForm.model_json_schema() | {"required": ["file"]}
+    schema["properties"]["file"] = {"type": "string", "format": "binary"}
+    return {"requestBody": {"required": True, "content": {"multipart/form-data": {"schema": schema}}}}
+
+
+async def transcribe(service: Service, http: Request) -> GraphResponse:
+    capabilities = service.capabilities
+    capabilities.require(TRANSCRIPTIONS)
+    async with http.form(max_files=1, max_fields=_MOST_FIELDS) as given:
+        if not isinstance(file := given.get("file"), UploadFile):
+            raise ApiError("the body must be multipart/form-data, with the sound as a file in the field `file`", "file")
+        sound = await file.read()
+        fields: dict[str, Any] = {name: value for name, value in given.items() if value}
+        granularities = [*given.getlist("timestamp_granularities[]"), *given.getlist("timestamp_granularities")]
+    fields |= {"timestamp_granularities": granularities or None, "stream": str(fields.get("stream", "false")).lower()}
+    form, id = validated(fields, TranscriptionForm), new_id()
+    if form.stream == "true" and form.response_format not in _PLAIN:
+        raise ApiError(f"`stream` needs a `response_format` of {' or '.join(_PLAIN)}", "stream")
+    request = {
+        "id": id,
+        "messages": [{"role": "user", "content": [sound_part(sound)]}],
+        "outputs": [capabilities.heard],
+        "params": capabilities.listener_params(form.language),
+    }
+    media_type = SSE if form.stream == "true" else JSON if "json" in form.response_format else TEXT
+    return GraphResponse(service, id, _answer(service, request, form), media_type, whole=media_type != SSE)
+
+
+async def _answer(service: Service, request: dict[str, Any], form: TranscriptionForm) -> Pieces:
+    try:
+        async with service.run(request, played=False) as run:
+            pieces = [piece.data async for piece in run]
+    except RequestError as error:
+        raise ApiError(str(error).replace("`messages[0].content[0]`", "`file`")) from None
+    heard = next((piece for piece in pieces if isinstance(piece, Transcription)), None)
+    text, format = heard.text if heard else "".join(pieces), form.response_format
+    usage = {"usage": {"type": "duration", "seconds": math.ceil(heard.seconds)}} if heard else {}
+    if form.stream == "true":
+        yield event({"type": "transcript.text.delta", "delta": text})
+        yield event({"type": "transcript.text.done", "text": text})
+    elif format in _PLAIN:
+        yield msgspec.json.encode({"text": text, **usage}) if format == "json" else f"{text}\n".encode()
+    elif heard is None:
+        raise ApiError(f"this graph's listener gives no times, which {format} needs", "response_format")
+    else:
+        words = [word for phrase in heard.phrases for word in phrase.words]
+        if format == "srt" or format == "vtt":
+            yield format_subtitles(words, format).encode()
+            return
+        reply = {"task": "transcribe", "language": heard.language or "", "duration": heard.seconds, "text": text}
+        if "segment" in form.timestamp_granularities:
+            reply["segments"] = [_segment(*each) for each in enumerate(heard.phrases)]
+        if "word" in form.timestamp_granularities:
+            reply["words"] = [{"word": word.text, "start": word.start, "end": word.end} for word in words]
+        yield msgspec.json.encode(reply | usage)
+
+
+def _segment(id: int, phrase: Phrase) -> dict[str, Any]:
+    written = phrase.text.encode()
+    return {
+        "id": id,
+        "seek": round(phrase.start * 100),
+        "start": phrase.start,
+        "end": phrase.end,
+        "text": phrase.text,
+        "tokens": phrase.tokens,
+        "temperature": 0.0,
+        "avg_logprob": phrase.logprob,
+        "compression_ratio": len(written) / len(zlib.compress(written)),
+        "no_speech_prob": phrase.no_speech,
+    }

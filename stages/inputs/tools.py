@@ -1,0 +1,58 @@
+"""Reads a request's `tools` and `tool_choice`, which are as in OpenAI's chat API."""
+
+import json
+import re
+from typing import Any, NamedTuple
+
+from ..errors import RequestError, suggest
+from ..request import Request
+
+MOST_TOOLS = 128
+TOOL_CHARACTERS = 1 << 18  # of all of them, as JSON
+
+_NAME = re.compile(r"[\w.-]{1,128}", re.ASCII)
+
+
+class Tools(NamedTuple):
+    offered: list[dict[str, Any]]
+    forced: list[dict[str, Any]]  # the functions of which the reply must call one
+
+
+def read_tools(request: Request) -> Tools:
+    """With `tool_choice: none`, none are offered."""
+    if len(request.tools) > MOST_TOOLS or len(json.dumps(request.tools, default=repr)) > TOOL_CHARACTERS:
+        raise RequestError(f"`tools` may hold at most {MOST_TOOLS} functions, of {TOOL_CHARACTERS:,} characters in all")
+    functions: dict[str, dict[str, Any]] = {}
+    for index, tool in enumerate(request.tools):
+        function = _function(tool, f"tools[{index}]")
+        if functions.setdefault(function["name"], function) is not function:
+            raise RequestError(f"`tools` has two functions called '{function['name']}'")
+    match request.tool_choice:
+        case "none":
+            return Tools([], [])
+        case None | "auto":
+            return Tools(request.tools, [])
+        case "required" if functions:
+            return Tools(request.tools, list(functions.values()))
+        case "required":
+            raise RequestError("`tool_choice` is 'required', but there are no `tools`")
+        case {"type": "function", "function": {"name": str(name)}} if name in functions:
+            return Tools(request.tools, [functions[name]])
+        case {"type": "function", "function": {"name": str(name)}}:
+            raise RequestError(
+                f"`tool_choice` names {name[:128]!r}, which is not in `tools`. {suggest(name, functions)}"
+            )
+    raise RequestError(
+        '`tool_choice` must be "auto", "none", "required" or {"type": "function", "function": {"name": NAME}}'
+    )
+
+
+def _function(tool: dict[str, Any], field: str) -> dict[str, Any]:
+    match tool:
+        case {"type": "function", "function": {"name": str(name)} as function}:
+            if not _NAME.fullmatch(name):
+                raise RequestError(f"`{field}`: a function's name has 1 to 128 letters, digits, and marks of _ . -")
+            if not isinstance(function.get("parameters") or {}, dict):
+                raise RequestError(f"`{field}`: a function's `parameters` must be a JSON Schema object")
+            return dict(function)
+    raise RequestError(f'`{field}` must be {{"type": "function", "function": {{"name": NAME, "parameters": SCHEMA}}}}')

@@ -1,0 +1,146 @@
+"""The thinker as another server's chat route: `engine: openai`."""
+
+import hashlib
+import os
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from cachetools import TTLCache
+
+from ..background import END, WAIT, Background, Pump
+from ..contract import Job, Setup
+from ..errors import Outage, RequestError, SetupError
+from ..payloads import ToolCall, Transcripts
+from .chat_client import ChatClient, Ending, Entry, chat_body
+from .stage import Thinker
+from .tool_calls import call_id
+
+_KEPT, _KEPT_SECONDS = 1024, 600  # replies whose requests wait for another stage to restart
+_CRASHED = "the reply was cut short, because the thinker crashed. It was not asked for again."
+
+
+@dataclass(eq=False)
+class _Reply:
+    """It is read to its end whatever its readers do, and it outlives an attempt that another stage's crash ends."""
+
+    pump: Pump | None
+    entries: list[Entry]
+    key: bytes
+    recorded: int = 0  # of the entries
+    sent: int = 0  # of them, in this attempt
+    calls: int = 0  # and the calls among them
+
+
+class RemoteThinker(Thinker):
+    inputs = {"text": str, "transcripts": Transcripts}
+    optional = frozenset(inputs)
+    outputs = {"text": str, "tool_calls": ToolCall}
+    journal_entry = Entry
+
+    def __init__(self, setup: Setup) -> None:
+        options, key = setup.options, None
+        if options.api_key_env and not (key := os.environ.get(options.api_key_env, "").strip()):
+            raise SetupError("the variable that `api_key_env` names is not set in the stage's environment")
+        if key and not (key.isascii() and key.isprintable()):
+            raise SetupError("the variable that `api_key_env` names must hold printable ASCII")
+        self._model, self._wake, self._extra = setup.model, setup.wake, options.extra_body
+        self._client = ChatClient(options.base_url, key, options.timeout_seconds)
+        self._background = Background()
+        self._waiting: dict[Job, tuple[set[str], dict[str, list[Any]]]] = {}  # open ports, and what came on each
+        self._replies: dict[Job, _Reply] = {}
+        self._kept: TTLCache[bytes, _Reply] = TTLCache(_KEPT, _KEPT_SECONDS, time.monotonic)
+
+    @classmethod
+    def load(cls, setup: Setup) -> "RemoteThinker":
+        return cls(setup)
+
+    @staticmethod
+    def pin_model(model: str, file: str = "") -> str:
+        return model
+
+    @classmethod
+    def loads_alone(cls, options: Any) -> bool:
+        return False
+
+    def add(self, job: Job) -> None:
+        self._waiting[job] = set(job.inputs), {port: [] for port in job.inputs}
+        self._begin_if_whole(job)
+
+    def receive(self, job: Job, port: str, data: Any) -> None:
+        self._waiting[job][1][port].append(data)
+
+    def end(self, job: Job, port: str) -> None:
+        self._waiting[job][0].remove(port)
+        self._begin_if_whole(job)
+
+    def step(self) -> bool:
+        worked = False
+        for job, reply in self._replies.items():
+            try:
+                worked |= self._read_ahead(job, reply)
+                if not (job.paused or job.done) and reply.sent < len(reply.entries):
+                    worked = True
+                    self._send_next(job, reply)
+            except Exception as error:
+                job.fail(error)
+                worked = True
+        return worked
+
+    def remove(self, job: Job) -> None:
+        self._waiting.pop(job, None)
+        if (reply := self._replies.pop(job, None)) is None or reply.pump is None:
+            return
+        if job.resumes:
+            self._kept[reply.key] = reply
+        else:
+            reply.pump.cancel()
+
+    def close(self) -> None:
+        self._background.close()
+
+    def _begin_if_whole(self, job: Job) -> None:
+        if self._waiting[job][0]:
+            return
+        body = {"model": self._model} | chat_body(job, self._waiting.pop(job)[1]) | self._extra
+        key = hashlib.sha256(msgspec.json.encode([job.request.id, job.seed, body])).digest()
+        kept, journal = self._kept.pop(key, None), list(job.journal)
+        if kept and kept.entries[: len(journal)] == journal:
+            reply = _Reply(kept.pump, kept.entries, key)
+        elif journal:  # another answer would not go on from these words
+            reply = _Reply(None, journal if isinstance(journal[-1], Ending) else [*journal, Ending.cut(_CRASHED)], key)
+        else:
+            entries = self._client.stream(body, spoken="text" in job.spoken)
+            reply = _Reply(Pump(self._background, entries, self._wake, ahead=True), [], key)
+        self._replies[job] = reply
+        reply.recorded = len(journal)
+
+    def _read_ahead(self, job: Job, reply: _Reply) -> bool:
+        """Journals all that has come, although backpressure may hold it for a long time."""
+        try:
+            while reply.pump is not None and (entry := reply.pump.take()) not in (WAIT, END):
+                reply.entries.append(entry)
+        except (Outage, RequestError) as error:
+            if not reply.entries:
+                raise
+            reply.entries.append(Ending.cut(f"the reply was cut short: {error}"))
+        new, reply.recorded = reply.entries[reply.recorded :], len(reply.entries)
+        for entry in new:
+            job.record(entry)
+        return bool(new)
+
+    def _send_next(self, job: Job, reply: _Reply) -> None:
+        entry = reply.entries[reply.sent]
+        reply.sent += 1
+        if isinstance(entry, Ending):
+            job.prompt_tokens, job.reply_tokens = entry.prompt_tokens, entry.reply_tokens
+            job.warnings += entry.warnings
+            job.finish(entry.reason)
+        elif isinstance(entry, str):
+            job.emit("text", entry)
+        elif entry is None:  # a call has begun, so a talker need not wait for more
+            job.end("text")
+        else:
+            reply.calls += 1
+            job.emit("tool_calls", ToolCall(entry.id or call_id(job, reply.calls), entry.name, entry.arguments))

@@ -1,0 +1,91 @@
+"""Takes tool calls out of a reply. They are in Qwen's form: <tool_call>{"name": ..., "arguments": ...}</tool_call>."""
+
+import hashlib
+import json
+from typing import Any
+
+from llguidance import LLMatcher
+
+from ..contract import Job
+from ..errors import RequestError
+from ..loading.tokenizer import CALL, END_CALL, END_THINK, THINK, Tokenizer
+from ..payloads import ToolCall
+
+_NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
+# As the models write it. Free whitespace would let one fill its reply with nothing.
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
+
+
+def call_grammar(functions: list[dict[str, Any]]) -> str:
+    """In llguidance's Lark: what stands between the tags, in a call to one of the functions."""
+
+    def call(function: dict[str, Any]) -> str:
+        opening = json.dumps(f'{{"name": "{function["name"]}", "arguments": ')
+        schema = {"type": "object"} | (function.get("parameters") or _NO_PARAMETERS) | {"x-guidance": _LAYOUT}
+        return f'{opening} %json {json.dumps(schema)} "}}"'
+
+    return "start: " + "\n  | ".join(map(call, functions))
+
+
+class CallReader:
+    """One reply's calls. A forced call has its opening tag in the prompt, and a grammar holds it to its schema."""
+
+    def __init__(self, job: Job, tokenizer: Tokenizer, forced: list[dict[str, Any]], vocabulary: int) -> None:
+        self._job, self._tokenizer = job, tokenizer
+        ids = tokenizer.markup.ids
+        self._open, self._close, self._think, self._end_think = map(ids.get, (CALL, END_CALL, THINK, END_THINK))
+        self._call: list[int] | None = [] if forced else None  # the tokens of the one that is open
+        self._reasoning = False
+        self._count = 0
+        self.has_begun = bool(forced)
+        self.is_over = False  # no more may follow
+        self.opening = tokenizer.encode(f"{CALL}\n", markup=True) if forced else []
+        self.grammar = call_grammar(forced) if forced else None
+        self.matcher = None
+        if self.grammar:
+            self.matcher = LLMatcher(tokenizer.for_grammars(vocabulary), self.grammar, log_level=0)
+            if self.matcher.is_error():
+                cause = self.matcher.get_error().partition("\n")[0]
+                raise RequestError(f"`tools`: a call cannot be forced to follow these `parameters`: {cause}")
+
+    def takes(self, token: int) -> bool:
+        """False if the token is part of the answer."""
+        if self._call is None:
+            if token in (self._think, self._end_think):
+                self._reasoning = token == self._think
+            if token != self._open or self._reasoning:
+                return self.has_begun and not self._tokenizer.decode([token]).strip()
+            self._call, self.has_begun = [], True
+        elif self.matcher:
+            self._call.append(token)
+            if not self.matcher.consume_token(token):  # the schema is too complex for the matcher's limits
+                self._job.fail(f"`tools`: the forced call left its grammar: {self.matcher.get_error()[:200]}")
+            self.is_over = self.matcher.is_stopped()
+        elif token == self._close:
+            self.is_over = not self._job.request.parallel_tool_calls
+        else:
+            self._call.append(token)
+        return True
+
+    def finished(self, token: int, *, reply_ends: bool) -> list[ToolCall]:
+        """The call that this token has ended, if any."""
+        if self._call is None or not (reply_ends or (token == self._close and not self.matcher)):
+            return []
+        text, self._call = self._tokenizer.decode(self._call), None
+        try:
+            call = json.loads(text)
+            name, arguments = call["name"], call.get("arguments", {})
+            arguments = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+            arguments = arguments.encode(errors="backslashreplace").decode()  # half of a surrogate pair stays escaped
+        except (ValueError, TypeError, KeyError, RecursionError):
+            name = arguments = ""
+        if name not in [tool["function"]["name"] for tool in self._job.request.tools]:
+            self._job.warnings.append("a tool call was left out, since it was cut short or is no call to a given tool")
+            return []
+        self._count += 1
+        return [ToolCall(call_id(self._job, self._count), name, arguments)]
+
+
+def call_id(job: Job, number: int) -> str:
+    """The same in every attempt."""
+    return "call_" + hashlib.sha256(f"{job.request.id}/{job.seed}/{number}".encode()).hexdigest()[:24]

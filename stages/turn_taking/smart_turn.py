@@ -1,0 +1,57 @@
+"""Smart Turn v3: from the sound of a turn's last seconds, whether the speaker has finished."""
+
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from ..errors import SetupError
+from ..loading.hub import require_file
+from ..loading.onnx_session import open_session
+from ..payloads import Array
+from .voice_activity import RATE
+
+FILE = "smart-turn-v3.2-cpu.onnx"
+SAMPLES = 8 * RATE
+
+_WINDOW, _HOP, _BANDS = 400, 160, 80
+
+
+class SmartTurn:
+    def __init__(self, model: str) -> None:
+        """`model` is an ONNX file, or a folder or a hub name that has `FILE`."""
+        path = Path(model).expanduser()
+        path = path if path.is_file() else require_file(model, FILE)
+        try:
+            self._session = open_session(str(path), threads=1)
+            self.has_finished(np.zeros(RATE, np.float32))
+        except Exception as error:  # ONNX Runtime's errors share no base
+            raise SetupError(f"{path} is not a Smart Turn v3 model: {error}") from None
+
+    def has_finished(self, samples: Array) -> float:
+        """A probability. Any thread may call it."""
+        samples = np.pad(samples[-SAMPLES:], (max(0, SAMPLES - len(samples)), 0))
+        return float(self._session.run(None, {"input_features": log_mel(samples)[None]})[0].item())
+
+
+def log_mel(samples: Array) -> Array:
+    """Whisper's features of a normalised sound: [bands, frames]."""
+    samples = (samples - samples.mean()) / np.sqrt(samples.var() + 1e-7)
+    frames = np.lib.stride_tricks.sliding_window_view(np.pad(samples, _WINDOW // 2, "reflect"), _WINDOW)[::_HOP][:-1]
+    power = np.square(np.abs(np.fft.rfft(frames * np.hanning(_WINDOW + 1)[:-1]))).astype(np.float32)
+    # Not `@`, whose BLAS would start threads that spin on the stages' cores.
+    levels = np.log10(np.maximum(np.einsum("bf,tf->bt", _mel_filters(), power), 1e-10))
+    features: Array = (np.maximum(levels, levels.max() - 8) + 4) / 4
+    return features
+
+
+@cache
+def _mel_filters() -> Array:
+    """Triangles of equal area on Slaney's scale, which is linear up to 1 kHz, at 15 mel."""
+    step = np.log(6.4) / 27
+    mels = np.linspace(0, 15 + np.log(RATE / 2000) / step, _BANDS + 2)
+    edges = np.where(mels < 15, mels * 200 / 3, 1000 * np.exp((mels - 15) * step))[:, None]
+    low, middle, high, hertz = edges[:-2], edges[1:-1], edges[2:], np.fft.rfftfreq(_WINDOW, 1 / RATE)
+    triangles = np.minimum((hertz - low) / (middle - low), (high - hertz) / (high - middle)).clip(0)
+    filters: Array = (triangles * 2 / (high - low)).astype(np.float32)
+    return filters
