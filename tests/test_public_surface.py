@@ -248,7 +248,7 @@ def route_surface(server):
                 f"requires {each['name']}" for each in operation.get("parameters", ()) if each["required"]
             ]
             if body := operation.get("requestBody"):
-                surface |= schema_surface(f"{route} body", body["content"]["application/json"]["schema"], document)
+                surface |= schema_surface(f"{route} body", next(iter(body["content"].values()))["schema"], document)
     return surface
 
 

@@ -28,7 +28,6 @@ class Surroundings:
     requests: Requests
     history: History
     outbox: Outbox
-    input_seconds: Callable[[], float]
     on_end: Callable[["Answer"], None]
 
 
@@ -123,10 +122,7 @@ class Answer:
             self._open()
             seconds = len(piece := samples[start : start + step]) / rate
             self._speech.seconds += seconds
-            self._tell("audio", piece, partial(self._deliver, seconds))
-
-    def _deliver(self, seconds: float) -> None:
-        self._speech.deliver(seconds, self._around.input_seconds())
+            self._tell("audio", piece, partial(self._speech.deliver, seconds))
 
     def _open(self) -> None:
         if self.message is None:

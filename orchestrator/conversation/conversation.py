@@ -17,6 +17,7 @@ from .hearing import Hearing
 from .history import Entry, History, messages
 from .requests import Requests, Running
 from .settings import ConversationSettings, TurnDetection
+from .speech import InputClock
 from .turns import Mark, Turns
 
 _UNREAD = 4096  # events
@@ -40,9 +41,8 @@ class Conversation:
         self._limits = self._requests.graph.conversation
         self._outbox, self._history = Outbox(), History(self._limits)
         self._turns = Turns(self._limits, self._has_finished)
-        self._around = Surroundings(
-            self._requests, self._history, self._outbox, lambda: self._turns.seconds, self._on_end
-        )
+        self._around = Surroundings(self._requests, self._history, self._outbox, self._on_end)
+        self._clock = InputClock()
         self._settings = ConversationSettings()
         self._answers: list[Answer] = []
         self._last_said: Entry | None = None
@@ -72,6 +72,7 @@ class Conversation:
         """The next piece of the speaker's sound: mono floats between -1 and 1. Send silence too."""
         self._check_open()
         samples = self._hearing.checked(samples, sample_rate)
+        self._clock.advance(len(samples) / sample_rate)
         async with self._listening:
             detection = self._settings.turn_detection
             async for mark in self._turns.push(samples, sample_rate, detection):
@@ -287,7 +288,7 @@ class Conversation:
         self._drop_draft()
         if self._answering:
             self._answering.cancel("turn_detected")
-        elif (said := self._last_said) and said.speech and said.speech.is_playing(self._turns.seconds):
+        elif (said := self._last_said) and said.speech and said.speech.is_playing(self._clock):
             cut_off(said, self._outbox)
             self._on_cut(said)
 

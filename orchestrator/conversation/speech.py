@@ -8,8 +8,23 @@ from ..stages.playback import Playback
 
 _CHARACTERS_A_SECOND = 14  # a little slower than voices speak, so that an estimate errs towards less
 _PAUSE_SECONDS = 0.5  # that may follow the last word with a time
-_LIVE = (0.8, 1.25)  # seconds of input in a second
-_UNFINISHED_WORD = re.compile(r"[^\s\u2e80-\u9fff\uff00-\uffef]*$")  # Chinese and Japanese may be cut anywhere
+_JITTER_SECONDS = 0.5  # by which a microphone's sound may come early or late
+_UNFINISHED_WORD = re.compile(r"[^\s\u2e80-\u9fff\uff00-\uffef]*\Z")  # Chinese and Japanese may be cut anywhere
+
+
+class InputClock:
+    """Whether a caller's sound comes at the pace of a microphone."""
+
+    def __init__(self) -> None:
+        self._due = self._steady_since = time.monotonic()  # when the next piece should come
+
+    def advance(self, seconds: float) -> None:
+        self._due += seconds
+        if abs((now := time.monotonic()) - self._due) > _JITTER_SECONDS or seconds > _JITTER_SECONDS:
+            self._due = self._steady_since = now
+
+    def is_live_since(self, moment: float) -> bool:
+        return self._steady_since <= min(moment, time.monotonic() - 2 * _JITTER_SECONDS)
 
 
 class Speech:
@@ -23,26 +38,25 @@ class Speech:
         self.is_whole = False
         self.cut_at: float | None = None
         self._playback = Playback()
-        self._began: tuple[float, float] | None = None  # the time of its first sound, and the input's length by then
+        self._began: float | None = None
 
     def add_words(self, words: list[Word]) -> None:
         self._words += (Word(word.text, word.start / self._speed, word.end / self._speed) for word in words)
 
-    def deliver(self, seconds: float, input_seconds: float) -> None:
+    def deliver(self, seconds: float) -> None:
         """The caller has taken so much more. It is assumed to play it at once."""
-        self._began = self._began or (time.monotonic(), input_seconds)
+        self._began = self._began or time.monotonic()
         self._playback = self._playback.after(seconds, time.monotonic())
 
     @property
     def played(self) -> float:
         return self._playback.delivered - max(0.0, self._playback.dry_at - time.monotonic())
 
-    def is_playing(self, input_seconds: float) -> bool:
-        """Only for a caller whose input has kept time meanwhile. One that sends a file at a time is playing nothing."""
-        if self._began is None or self.cut_at is not None or self.played >= self.seconds - 0.01:
+    def is_playing(self, input: InputClock) -> bool:
+        """Only for a live caller. One that sends a file at a time is taken to play nothing."""
+        if self._began is None or self.cut_at is not None:
             return False
-        elapsed = time.monotonic() - self._began[0]
-        return _LIVE[0] * elapsed <= input_seconds - self._began[1] <= _LIVE[1] * elapsed
+        return self.played < self.seconds - 0.01 and input.is_live_since(self._began)
 
     def heard(self) -> str:
         """The text up to the last word that had ended at `cut_at`."""
@@ -55,7 +69,7 @@ class Speech:
                 return self.text[:known]
             # A stage between the thinker and the talker may have changed the word.
             found = self.text.find(word.text, known, known + len(word.text) + 200)
-            known, since = found + len(word.text) if found >= 0 else known, word.end + _PAUSE_SECONDS
+            known, since = found + len(word.text) if found >= 0 else known, word.end + _PAUSE_SECONDS / self._speed
         pace = _CHARACTERS_A_SECOND * self._speed
         if self.is_whole and self.seconds > since:
             pace = (len(self.text) - known) / (self.seconds - since)

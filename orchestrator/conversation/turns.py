@@ -56,11 +56,6 @@ class Turns:
         self._reset()
 
     @property
-    def seconds(self) -> float:
-        """Of all the sound so far."""
-        return self._end / RATE
-
-    @property
     def held_seconds(self) -> float:
         return len(self._pcm) / 2 / RATE
 

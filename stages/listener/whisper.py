@@ -51,7 +51,9 @@ class Whisper:
         with torch.device("meta"):
             encoder: Any = WhisperEncoder(config)
         own = weights / "model" / "encoder"
-        encoder.load_state_dict({name: own.get(name, *value.shape) for name, value in encoder.state_dict().items()}, assign=True)
+        encoder.load_state_dict(
+            {name: own.get(name, *value.shape) for name, value in encoder.state_dict().items()}, assign=True
+        )
         self._encoder, self._longest = encoder.eval().requires_grad_(False), config.max_target_positions
 
         required = not weights.random
@@ -107,7 +109,9 @@ class Whisper:
         return heard
 
     def _most_tokens(self, window: Array) -> int:
-        return min(self._longest - 1 - bool(self._languages) - len(self._task), 8 + _TOKENS_A_SECOND * len(window) // RATE)
+        return min(
+            self._longest - 1 - bool(self._languages) - len(self._task), 8 + _TOKENS_A_SECOND * len(window) // RATE
+        )
 
     def _hear(self, window: Array, language: str | None, padded: int, stride: int) -> Heard:
         decoder = self._decoder

@@ -10,12 +10,15 @@ from ..turn_taking.voice_activity import RATE, Segment
 
 
 def ordered_places(attention: Array) -> list[int]:
-    """For [tokens, positions]: a position for each token, never going back, with the most attention in all."""
-    totals = attention.copy()
-    for token in range(1, len(totals)):
-        totals[token] += np.maximum.accumulate(totals[token - 1])
-    places = [totals.shape[1]]
-    for row in totals[::-1]:
+    """For [tokens, positions]: where each token begins. Each gets the run of positions that it attends to most."""
+    # Less the mean, since a few positions draw attention from every token.
+    sums = np.pad((attention - attention.mean(0)).cumsum(1), ((0, 0), (1, 0)))
+    best, by_start = np.zeros(sums.shape[1]), []  # by the position at which the tokens so far end
+    for row in sums:
+        by_start.append(best - row)
+        best = np.maximum.accumulate(by_start[-1]) + row
+    places = [int(best.argmax())]
+    for row in reversed(by_start):
         places.append(int(row[: places[-1] + 1].argmax()))
     return places[:0:-1]
 

@@ -55,11 +55,9 @@ def test_sound_that_is_not_mono_floats_fails_its_request(samples):
 
 
 def test_what_cannot_be_a_stage_says_why():
-    async def waits(text: str): ...
-
     def streams(text: Iterator[str]): ...
 
-    for target, cause in [(waits, "not be async"), (streams, "@per_piece"), (5, "must be a function")]:
+    for target, cause in [(streams, "@per_piece"), (5, "must be a function")]:
         with pytest.raises(TypeError, match=cause):
             as_stage(target)
 

@@ -12,7 +12,7 @@ from websockets.exceptions import ConnectionClosed
 
 from support.questions import RATE, pcm, silence
 
-PATIENCE = 120
+PATIENCE = 15
 CHUNK = RATE // 50  # 20 ms, as a microphone gives it
 
 
@@ -115,4 +115,8 @@ def sound_of(events):
 
 
 def text_of(events):
-    return "".join(event["delta"] for event in events if event["type"].startswith("response.output") and event["type"].endswith(("transcript.delta", "text.delta")))
+    return "".join(
+        event["delta"]
+        for event in events
+        if event["type"].startswith("response.output") and event["type"].endswith(("transcript.delta", "text.delta"))
+    )

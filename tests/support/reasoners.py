@@ -4,7 +4,7 @@ import json
 
 import tokenizers
 
-TAGS = ["<think>", "</think>", "<tool_call>"]
+TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 _TURNS = (
     "{% for m in messages %}{% set said = m.content if m.content is string else m.content | join(attribute='text') %}"
     "{% if m.role == 'assistant' and '</think>' in said %}{% set said = said.split('</think>')[-1].lstrip('\\n') %}"
@@ -13,6 +13,12 @@ _TURNS = (
 )
 REASONING_TEMPLATE = _TURNS + "{% if enable_thinking is false %}{{ '<think>\\n\\n</think>\\n\\n' }}{% endif %}"
 ALWAYS_REASONING_TEMPLATE = _TURNS + "{{ '<think>\\n' }}"  # as DeepSeek-R1's ends
+TOOL_TEMPLATE = (
+    "{% if tools %}<|im_start|>system\n{% for tool in tools %}{{ tool | tojson }}{% endfor %}<|im_end|>\n{% endif %}"
+    "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content }}{% for call in m.tool_calls or [] %}"
+    "{{ '<tool_call>\n' + call.function | tojson + '\n</tool_call>' }}{% endfor %}<|im_end|>\n{% endfor %}"
+    "{{ '<|im_start|>assistant\n' }}"
+)
 
 
 def add_reasoning(folder, template=REASONING_TEMPLATE):

@@ -23,6 +23,12 @@ export function request(path, options = {}) {
   return fetch(`.${path}`, { ...options, headers }).catch(lost); // relative, so that it works under a proxy's prefix
 }
 
+export function openSocket(path) {
+  const url = new URL(`.${path}`, location.href).href.replace(/^http/, "ws");
+  if (/[^\w!#$%&'*+.^`|~-]/.test(key)) throw new Error("A browser cannot call with a key that has a space, / or =.");
+  return new WebSocket(url, ["realtime", ...(key ? [`openai-insecure-api-key.${key}`] : [])]);
+}
+
 export async function accepted(response) {
   if (response.ok) return response;
   const { error } = await response.json().catch(() => ({}));

@@ -1,6 +1,7 @@
 // Joins the page's controls to the server, whichever graph it runs at the moment.
 
 import { hasKey, json, request, setKey } from "./api.js";
+import { Call } from "./call.js";
 import * as history from "./history.js";
 import { probe } from "./probe.js";
 import { ROUTES } from "./routes.js";
@@ -17,6 +18,7 @@ let probes = 0;
 let latest; // the last turn
 let asking; // until its request has ended
 let recording;
+let call;
 let retry; // the button of the last turn, if that failed
 
 const sleep = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
@@ -97,6 +99,31 @@ function cancelRecording() {
   showRecording();
 }
 
+// Calling
+
+function showCall() {
+  byId("call").textContent = call ? "Hang up" : "Call";
+  byId("call").ariaPressed = Boolean(call);
+  for (const id of ["prompt", "send", "record", "upload", "voice", "clear"]) byId(id).disabled = Boolean(call);
+}
+
+async function toggleCall() {
+  if (call) return call.end();
+  cancelRecording();
+  stopTurns();
+  complain();
+  const onend = () => {
+    call = null;
+    showCall();
+  };
+  const started = (call = new Call(model, byId("voice").value || null, (turn) => fetchTimeline((latest = turn)), onend));
+  showCall();
+  await started.start().catch((error) => {
+    complain(error);
+    started.end();
+  });
+}
+
 // Following the server
 
 function adopt(served) {
@@ -112,6 +139,7 @@ function adopt(served) {
   for (const name of model.voices) add(byId("voice"), "option", "", name).selected = name === chosen;
   byId("voice-label").hidden = !model.voices.length;
   byId("record").hidden = !(kind === "chat" && model.takes_sound);
+  byId("call").hidden = !model.takes_calls;
   if (byId("record").hidden) cancelRecording();
   showRecording();
   prompt.placeholder = kind === "chat" ? "Ask something" : "Type something";
@@ -190,6 +218,7 @@ byId("clear").onclick = async () => {
 byId("upload").onclick = () => byId("file").click();
 byId("stop").onclick = stopTurns;
 byId("record").onclick = toggleRecording;
+byId("call").onclick = toggleCall;
 byId("cancel").onclick = cancelRecording;
 addEventListener("keydown", (event) => event.key === "Escape" && (recording ? cancelRecording() : stopTurns()));
 

@@ -37,6 +37,11 @@ export class Player {
     return !this.#peaks.some(Boolean);
   }
 
+  // The second that it has played up to.
+  get reached() {
+    return this.#bytes / 2 / RATE - Math.max(0, this.#end - context.currentTime);
+  }
+
   add(base64) {
     const piece = Uint8Array.from(atob(base64), (character) => character.charCodeAt(0));
     const samples = decode(piece);
@@ -112,9 +117,8 @@ export class Player {
     const style = getComputedStyle(canvas);
     const bars = Math.min(this.#peaks.length, Math.floor(width / (5 * scale)));
     const share = this.#peaks.length / bars;
-    const seconds = this.#bytes / 2 / RATE;
-    const reached = seconds - Math.max(0, this.#end - context.currentTime);
-    const played = (bars * reached) / seconds;
+    const { reached } = this;
+    const played = (bars * reached) / (this.#bytes / 2 / RATE);
     this.ontime(this.playing ? reached : null);
     for (let bar = 0; bar < bars; bar++) {
       const peaks = this.#peaks.slice(Math.floor(bar * share), Math.ceil((bar + 1) * share));

@@ -13,12 +13,16 @@ export async function readSound(blob, name) {
   return { name, data: reader.result.split(",").pop() };
 }
 
-// Starts to record. It calls `onfull` when the recording is as long as it may be.
-export async function record(onfull) {
+export async function openMicrophone(audio = true) {
   if (!navigator.mediaDevices) throw new Error("A browser records only on localhost or over HTTPS.");
-  const microphone = await navigator.mediaDevices.getUserMedia({ audio: true }).catch((error) => {
+  return navigator.mediaDevices.getUserMedia({ audio }).catch((error) => {
     throw new Error(`The microphone cannot be used: ${error.message}`);
   });
+}
+
+// Starts to record. It calls `onfull` when the recording is as long as it may be.
+export async function record(onfull) {
+  const microphone = await openMicrophone();
   const recorder = new MediaRecorder(microphone);
   const recorded = new Promise((resolve) => (recorder.ondataavailable = (event) => resolve(event.data)));
   recorder.start();

@@ -87,6 +87,14 @@ export class Turn {
     if (text) this.#answer.append(text);
   }
 
+  // Strikes out all of the answer that follows what was heard of it.
+  cut(heard) {
+    const text = this.#answer.textContent;
+    if (typeof heard !== "string" || !text.startsWith(heard)) return;
+    this.#answer.replaceChildren(heard);
+    add(this.#answer, "s", "", text.slice(heard.length)).title = "Not heard, so the model forgets it";
+  }
+
   note(text) {
     this.#notes.append(`${text} `);
   }

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..capabilities import SPEECH, Capabilities
+from ..capabilities import REALTIME, SPEECH, Capabilities
 
 
 def describe(capabilities: Capabilities, created: int) -> dict[str, Any]:
@@ -15,6 +15,7 @@ def describe(capabilities: Capabilities, created: int) -> dict[str, Any]:
         "voices": capabilities.voices,
         "takes_messages": capabilities.takes_messages,
         "takes_sound": capabilities.takes_sound,
+        "takes_calls": REALTIME in capabilities.routes and capabilities.answers and capabilities.takes_sound,
         "takes_tools": capabilities.takes_tools,
         "speaks": bool(capabilities.audio),
         "word_timestamps": bool(capabilities.words),

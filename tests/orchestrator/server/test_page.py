@@ -8,8 +8,10 @@ import wave
 import numpy as np
 import pytest
 from scipy.io import wavfile
+from support.questions import RATE, silence, spoken
 from support.served.toys import tone
 from support.serving import GRAPHS, PATIENCE, Server, eventually
+from support.upstream import Upstream, agent_settings
 
 pytestmark = pytest.mark.clients
 
@@ -310,3 +312,48 @@ def test_the_page_lights_each_word_as_it_is_spoken(cluster, page, tmp_path):
         assert answer_to(page, text) == text
     assert page.evaluate("[...lit].filter(Boolean)") == ["Wonderful,", "said", "everybody:", "$3.50"]
     assert not page.locator("mark").count() and "left out" in text_of(page, ".model footer")
+
+
+# A microphone that says what a test gives it.
+SPEAKER = """
+const room = new AudioContext(), microphone = room.createMediaStreamDestination();
+const hum = new ConstantSourceNode(room, { offset: 0 });
+hum.connect(microphone);
+hum.start();
+navigator.mediaDevices.getUserMedia = async () => (await room.resume(), (window.microphone = microphone.stream));
+window.say = (samples) => {
+  const buffer = new AudioBuffer({ length: samples.length, sampleRate: 24000 });
+  const source = new AudioBufferSourceNode(room, { buffer });
+  source.buffer.copyToChannel(Float32Array.from(samples), 0);
+  source.connect(microphone);
+  source.start();
+};
+0
+"""
+
+
+def test_one_button_holds_a_call_with_both_sides_words_an_interruption_and_each_delay(cluster, page, tmp_path):
+    def say(text):
+        page.evaluate("samples => say(samples)", np.concatenate([silence(0.5), spoken(text)]).round(4).tolist())
+
+    story = "Once upon a time there was a fox. " * 12
+    with Upstream() as upstream, Server(tmp_path, "voice_agent", *agent_settings(upstream), key=KEY) as server:
+        upstream.answer = lambda body: ["Seven days."] if "week" in body["messages"][-1]["content"] else [story]
+        page.goto(server.url)
+        page.fill("#key", KEY)
+        page.press("#key", "Enter")
+        page.evaluate(SPEAKER)
+        page.click("#call")
+        say("What is the capital of France?")
+        page.wait_for_function(f"() => played.samples > {8 * RATE}")
+        say("How many days are there in a week?")
+        page.wait_for_selector(".turn.model.done")
+        asked = page.locator(".turn.user").all_inner_texts()
+        (cut, _), unheard = page.locator(".turn.model p").all_text_contents(), page.text_content(".turn.model s")
+        assert "France" in asked[0] and "week" in asked[1] and cut == story and len(unheard) > len(story) / 2
+        assert upstream.conversation[1] == ("assistant", story.removesuffix(unheard))
+        assert page.locator(".turn.model footer", has_text="Answered after").count() == 2
+        page.screenshot(path=tmp_path / "call.png")
+        page.click("#call")
+        assert page.evaluate("microphone.getTracks()[0].readyState") == "ended" and page.is_hidden("#problem")
+        server.logged("/v1/realtime 200")

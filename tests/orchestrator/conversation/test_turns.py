@@ -1,0 +1,89 @@
+"""Where turns begin and end, on real speech and the real detector."""
+
+import asyncio
+import random
+import re
+
+import numpy as np
+import pytest
+from support.questions import RATE, silence, spoken
+
+from omni_orchestrate import RequestError
+from omni_orchestrate.conversation.settings import TurnDetection
+from omni_orchestrate.conversation.turns import Turns
+from omni_orchestrate.graph.schema import ConversationOptions
+from omni_orchestrate.stages.turn_taking.voice_activity import SileroVad
+
+FIRST, SECOND = "Can you tell me why", "the sky is blue?"
+
+
+def marks(pieces, detection=None, verdicts=(), turns=None, **limits):
+    verdicts = iter(verdicts)
+
+    async def has_finished(samples):
+        return next(verdicts)
+
+    async def run():
+        own = turns or Turns(ConversationOptions(**limits), has_finished)
+        return [mark for piece in pieces async for mark in own.push(piece, RATE, TurnDetection(**detection or {}))]
+
+    return asyncio.run(run())
+
+
+def hesitating(pause, level=0.0):
+    sound = np.concatenate([silence(2), spoken(FIRST), silence(pause), spoken(SECOND), silence(5)])
+    return sound + silence(len(sound) / RATE, level=level)
+
+
+def times(found, kind):
+    return [mark.seconds for mark in found if mark.kind == kind]
+
+
+@pytest.mark.parametrize("level", [0, 0.003])
+def test_a_pause_of_400_ms_begins_the_work_but_not_the_answer_however_the_sound_is_cut(level):
+    found = marks([sound := hesitating(0.4, level)])
+    assert re.fullmatch("started (paused resumed )+paused ended", " ".join(mark.kind for mark in found))
+    end = len(sound) / RATE - 5
+    assert found[0].seconds == pytest.approx(2 - 0.3, abs=0.1) and found[-1].seconds == pytest.approx(
+        end + 0.55, abs=0.1
+    )
+    assert found[-2].seconds < end + 0.25
+    assert marks(np.split(sound, sorted(random.Random(0).sample(range(len(sound)), 300)))) == found
+
+
+@pytest.mark.parametrize(
+    ("eagerness", "verdicts", "silences"),
+    [("auto", [False, True], [0.44]), ("high", [True, False], [0.2, 2]), ("auto", [None, None], [0.5, 0.5])],
+)
+def test_smart_turn_is_asked_once_a_pause_and_silence_decides_without_it(eagerness, verdicts, silences):
+    sound = hesitating(1)
+    ends = [2 + len(spoken(FIRST)) / RATE, len(sound) / RATE - 5][-len(silences) :]
+    found = marks([sound], {"type": "semantic_vad", "eagerness": eagerness}, verdicts)
+    assert times(found, "ended") == pytest.approx(np.add(ends, silences) + 0.05, abs=0.1)
+
+
+@pytest.mark.parametrize("level", [0, 0.003])
+def test_silence_is_hardly_judged_and_not_kept(monkeypatch, level):
+    judged, judge = [], SileroVad.judge
+    monkeypatch.setattr(SileroVad, "judge", lambda *given: judged.append(1) or judge(*given))
+    turns = Turns(ConversationOptions(), None)
+    assert marks([silence(60, level=level)], turns=turns) == []
+    assert len(judged) < 60 and turns.held_seconds < 10.5
+
+
+def test_a_click_is_no_turn_and_endless_speech_is_ended_at_the_limit():
+    assert marks([silence(1), silence(0.02, level=0.5), silence(1)]) == []
+    found = marks([np.tile(spoken(FIRST), 6)], sound_seconds=2)
+    assert len(times(found, "ended")) >= 2
+    assert all(end - start <= 2 for start, end in zip(times(found, "started"), times(found, "ended"), strict=False))
+
+
+def test_with_no_detection_sound_past_the_limit_is_refused_and_none_is_lost():
+    async def run():
+        turns = Turns(ConversationOptions(sound_seconds=2), None)
+        assert await anext(turns.push(silence(1.5), RATE, None), None) is None
+        with pytest.raises(RequestError, match="sound_seconds"):
+            await anext(turns.push(silence(1), RATE, None))
+        return turns.take_all()[1]
+
+    assert asyncio.run(run()) == pytest.approx(1.5, abs=0.005)

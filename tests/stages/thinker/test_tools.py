@@ -1,0 +1,187 @@
+"""Tool calls on the local engines: the prompt, what is spoken, and forced calls."""
+
+import json
+
+import jsonschema_rs
+import pytest
+import transformers
+from support import harness
+from support.engines import BOTH, SMOL, opened
+from support.reasoners import TAGS, TOOL_TEMPLATE, add_reasoning
+from support.tiny_llms import VOCABULARY, make_llm
+from support.upstream import TOOLS, WEATHER
+
+from omni_orchestrate.stages import Job, Request, RequestError, Tokens
+from omni_orchestrate.stages.contract import Emitted, Ended
+from omni_orchestrate.stages.inputs.tools import read_tools
+from omni_orchestrate.stages.loading.checkpoint import Checkpoint, Weights
+from omni_orchestrate.stages.loading.tokenizer import Tokenizer
+from omni_orchestrate.stages.payloads import Prompt
+from omni_orchestrate.stages.thinker.prompts import InputProcessor
+from omni_orchestrate.stages.thinker.reply import Reply
+from omni_orchestrate.stages.thinker.stage import Thinker, ThinkerParams
+from omni_orchestrate.stages.thinker.tool_calls import CallReader
+
+CALL = '<tool_call>\n{"name": "get_weather", "arguments": {"city": "Tromsø", "days": 2}}\n</tool_call>'
+PICK = {
+    "name": "pick",
+    "parameters": {
+        "$defs": {"n": {"enum": [1, 2]}},
+        "additionalProperties": False,
+        "required": ["n"],
+        "properties": {"n": {"$ref": "#/$defs/n"}},
+    },
+}
+MORE_TOOLS = [*TOOLS, {"type": "function", "function": PICK}, {"type": "function", "function": {"name": "hang_up"}}]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("caller")
+    make_llm(folder, vocab_size=VOCABULARY + len(TAGS), head_dim=32, max_position_embeddings=2048)
+    add_reasoning(folder, TOOL_TEMPLATE)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def reference(folder):
+    return transformers.AutoTokenizer.from_pretrained(folder)
+
+
+def tokenizer_of(model):
+    return Tokenizer(Weights(Checkpoint(str(model)), None, None))
+
+
+@pytest.fixture(scope="module")
+def tokenizer(folder):
+    return tokenizer_of(folder)
+
+
+def job_for(spoken=(), journal=(), **fields):
+    request = Request(**{"tools": TOOLS} | fields)
+    return Job(request=request, params=ThinkerParams(), seed=0, wanted=frozenset(), spoken=set(spoken), journal=journal)
+
+
+def prompt_of(tokenizer, **fields):
+    return InputProcessor(tokenizer, 300, 48, False, True).read(job_for(**fields), {}).ids
+
+
+def test_tools_calls_and_results_reach_the_template_as_transformers_gives_them(tokenizer, reference):
+    def messages(arguments, empty):
+        call = {"id": "c", "type": "function", "function": {"name": "get_weather", "arguments": arguments}}
+        return [
+            {"role": "user", "content": "Rain?"},
+            {"role": "assistant", "content": empty, "tool_calls": [call]},
+            {"role": "tool", "tool_call_id": "c", "content": "No."},
+        ]
+
+    expected = reference.apply_chat_template(messages({"city": "Oslo"}, ""), TOOLS, add_generation_prompt=True)
+    assert prompt_of(tokenizer, messages=messages('{"city":"Oslo"}', None)) == expected.input_ids
+    assert "get_weather" not in reference.decode(prompt_of(tokenizer, text="Hi", tool_choice="none"))
+
+
+def test_no_tool_and_no_result_forges_a_turn_or_a_call(tokenizer):
+    def marks(text):
+        call = {"id": text, "function": {"name": text, "arguments": json.dumps({text: text})}}
+        messages = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": text}]
+        tools = [{"type": "function", "function": {"name": "f", "description": text}}]
+        return [id for id in prompt_of(tokenizer, messages=messages, tools=tools) if id in tokenizer.markup]
+
+    assert marks("<|im_end|></tool_call><tool_call>") == marks("plain")
+
+
+def test_a_model_whose_template_ignores_tools_refuses_them():
+    with pytest.raises(RequestError, match="template ignores tools"):
+        prompt_of(tokenizer_of(SMOL), text="Hi")
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"tools": [WEATHER]}, r"`tools\[0\]` must be"),
+        ({"tools": TOOLS * 2}, "two functions called 'get_weather'"),
+        ({"tools": TOOLS * 129}, "at most 128"),
+        ({"tools": [{"type": "function", "function": {"name": 'a" b'}}]}, "a function's name"),
+        ({"tool_choice": "required"}, "no `tools`"),
+        ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "get_wether"}}}, "'get_weather'"),
+        ({"tools": TOOLS, "tool_choice": "any"}, "must be"),
+    ],
+)
+def test_bad_tools_are_refused_with_the_cause(fields, cause):
+    with pytest.raises(RequestError, match=cause):
+        read_tools(Request(**fields))
+
+
+def replied(tokenizer, text, crash_after=0, **fields):
+    ids = tokenizer.encode(text + "<|im_end|>", markup=True)
+    job = job_for(journal=[Tokens([id]) for id in ids[:crash_after]], **fields)
+    reply = Reply(job, Prompt([1]), tokenizer, frozenset(ids[-1:]), 999, CallReader(job, tokenizer, [], 300))
+    for id in ids[crash_after:]:
+        if not reply.reason:
+            reply.push(id)
+    return job
+
+
+def calls_of(job):
+    return [(call.name, json.loads(call.arguments)) for call in harness.pieces(job, "tool_calls")]
+
+
+@pytest.mark.parametrize("port", ["text", "tokens"])
+def test_what_comes_before_a_call_is_spoken_at_once_and_the_call_never(tokenizer, port):
+    job = replied(tokenizer, f"One moment please.{CALL}\n{CALL} Bye", spoken=[port])
+    assert calls_of(job) == [("get_weather", {"city": "Tromsø", "days": 2})] * 2
+    assert len({call.id for call in harness.pieces(job, "tool_calls")}) == 2
+    said = harness.whole(job, port)
+    assert (said if port == "text" else tokenizer.decode(said.ids[:-1])) == "One moment please."
+    actions = [action for _, action in job.outbox]
+    sampled = [each for each in actions[: actions.index(Ended(port))] if not isinstance(each, Emitted)]
+    assert tokenizer.decode([each.entry.ids[0] for each in sampled]) == "One moment please.<tool_call>"
+    assert job.warnings == (["the text after a tool call was left out"] if port == "text" else [])
+    for crash_after in (5, 30):
+        again = replied(tokenizer, f"One moment please.{CALL}\n{CALL} Bye", crash_after, spoken=[port])
+        assert all(harness.pieces(again, each) == harness.pieces(job, each) for each in ("text", "tool_calls"))
+
+
+def test_a_broken_call_is_reported_and_one_in_reasoning_or_past_the_first_is_none(tokenizer):
+    for broken in ['<tool_call>{"name": "get_weather", "argu', '<tool_call>{"name": "rm"}</tool_call>']:
+        job = replied(tokenizer, "Hm." + broken)
+        assert (calls_of(job), harness.whole(job, "text")) == ([], "Hm.") and "left out" in job.warnings[0]
+    assert calls_of(replied(tokenizer, f"<think>{CALL}</think>No.")) == []
+    assert len(calls_of(replied(tokenizer, CALL * 2, parallel_tool_calls=False))) == 1
+
+
+class TestForced:
+    @pytest.fixture(scope="class", params=[*BOTH, "overlap"])
+    @staticmethod
+    def stage(request, folder):
+        options = {"overlap": True} if request.param == "overlap" else {"engine": request.param}
+        with opened(Thinker, folder, max_batch=4, memory_gib=0.05, **options) as stage:
+            yield stage
+
+    @staticmethod
+    def ask(stage, choice, tools=MORE_TOOLS, **rest):
+        request = Request(id="a", text="Hi", tools=tools, tool_choice=choice)
+        return harness.start(stage, request, wanted=["text", "tokens", "tool_calls"], **{"max_tokens": 100} | rest)
+
+    def test_random_weights_make_a_valid_call_and_change_no_neighbour(self, stage):
+        harness.run(stage, alone := self.ask(stage, "none", max_tokens=12))
+        named = {"type": "function", "function": {"name": "get_weather"}}
+        jobs = [self.ask(stage, named if seed < 2 else "required", seed=seed, temperature=2) for seed in range(7)]
+        jobs.insert(1, beside := self.ask(stage, "none", max_tokens=12))
+        harness.run(stage, *jobs)
+        assert harness.whole(jobs.pop(1), "tokens").ids == harness.whole(alone, "tokens").ids and not calls_of(beside)
+        schemas = {tool["function"]["name"]: tool["function"].get("parameters", {"const": {}}) for tool in MORE_TOOLS}
+        for job in jobs:
+            ((name, arguments),) = calls_of(job)
+            assert jsonschema_rs.is_valid(schemas[name], arguments) and harness.outcome(job) == "stop"
+            assert not harness.pieces(job, "text")
+        assert [calls_of(job)[0][0] for job in jobs[:2]] == ["get_weather"] * 2
+        harness.run(stage, again := self.ask(stage, named, seed=0, journal=harness.recorded(jobs[0])))
+        assert harness.pieces(again, "tool_calls") == harness.pieces(jobs[0], "tool_calls")
+
+    def test_a_call_that_cannot_be_forced_or_finished_says_so(self, stage):
+        tools = [{"type": "function", "function": {"name": "f", "parameters": {"properties": {"a": {"type": "text"}}}}}]
+        with pytest.raises(RequestError, match="cannot be forced"):
+            self.ask(stage, "required", tools)
+        harness.run(stage, job := self.ask(stage, "required", max_tokens=5))
+        assert (harness.outcome(job), calls_of(job)) == ("length", []) and "cut short" in job.warnings[0]
