@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
@@ -24,6 +24,7 @@ class Metrics(Collector):
             ["route", "status"],
             registry=self._registry,
         )
+        self.sessions = Gauge("omni_sessions", "WebSockets that are open.", registry=self._registry)
         self.duration = self._histogram("request_seconds", "From a request's start to its last output.", _SECONDS)
         self.first_audio = self._histogram(
             "time_to_first_audio_seconds", "From a request's start to its first audio.", _SECONDS

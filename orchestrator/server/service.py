@@ -64,6 +64,7 @@ class Service:
         self.metrics = Metrics()
         self.starting = True
         self.sessions = 0  # open sockets
+        self.metrics.sessions.set_function(lambda: self.sessions)
         self.timelines = Recent[dict[str, Any]]()
         self.transcripts = Recent[tuple[int, str]]()  # of spoken replies, by the audio's id, with when each expires
         self._pipeline: Pipeline | None = None

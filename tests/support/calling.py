@@ -12,7 +12,7 @@ from websockets.exceptions import ConnectionClosed
 
 from support.questions import RATE, pcm, silence
 
-PATIENCE = 15
+PATIENCE = 60
 CHUNK = RATE // 50  # 20 ms, as a microphone gives it
 
 

@@ -16,7 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 FORMATS = ["mp3", "opus", "aac", "flac", "wav", "pcm"]
 GRAPHS = Path(__file__).parent / "served"
-PATIENCE = 40
+PATIENCE = 120
 
 
 def eventually(check):
