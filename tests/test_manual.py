@@ -113,6 +113,7 @@ def stand_ins(tmp_path_factory, omni_checkpoint):
     return {
         "voice_chat": small,
         "speech_to_speech": small,
+        "voice_agent": small | {"stages.thinker.params.max_tokens": 40, "stages.thinker.quantization": "none"},
         "qwen3_tts": tiny | {"model": str(make_tts(tmp_path_factory.mktemp("tts")))},
         "qwen3_omni": tiny | short | {"model": str(omni_checkpoint), "stages.thinker.cache_tokens": 2048},
     }
