@@ -8,7 +8,10 @@ to set up the rivals' environments.
 
 import argparse
 import asyncio
+import base64
 import contextlib
+import itertools
+import json
 import secrets
 import shutil
 import socket
@@ -20,11 +23,13 @@ from pathlib import Path
 
 import numpy as np
 from huggingface_hub import hf_hub_download
+from websockets.frames import Frame, Opcode
+from websockets.sync.client import connect
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from support.calling import calling, message, of_type, sound_of, text_of
-from support.questions import QUESTIONS, RATE, VOICES, silence, spoken
+from support.questions import QUESTIONS, RATE, VOICES, pcm, silence, spoken
 from support.serving import Server
 
 RIVALS = Path(__file__).with_name("rivals")
@@ -99,13 +104,20 @@ async def interruptions(url, questions):
     print(f"an interruption ended the answer after {np.median(seconds):.3f} s of its sound, at most {max(seconds):.3f}")
 
 
-async def sit_silently(url, sessions):
-    async def sit(number):
-        await asyncio.sleep(number * 0.0404)  # so that their pieces do not come together
-        async with calling(url) as call, call.quiet(ROOM):
-            await asyncio.sleep(300)
-
-    await asyncio.gather(*map(sit, range(sessions)))
+def sit_silently(url, sessions):
+    """Each sends 20 ms at a time. The frames are made beforehand, since this process shares the server's cores."""
+    audio = [base64.b64encode(pcm(piece)).decode() for piece in np.split(silence(2, level=ROOM), 100)]
+    events = [json.dumps({"type": "input_audio_buffer.append", "audio": each}).encode() for each in audio]
+    frames = [Frame(Opcode.TEXT, event).serialize(mask=True) for event in events]
+    callers = [
+        connect(url.replace("http", "ws") + "/v1/realtime", proxy=None, ping_interval=None) for _ in range(sessions)
+    ]
+    due = time.monotonic()
+    for frame in itertools.cycle(frames):
+        for first in range(5):  # in five groups, so that their pieces do not all come together
+            for caller in callers[first::5]:
+                caller.socket.sendall(frame)
+            time.sleep(max(0, (due := due + 0.004) - time.monotonic()))
 
 
 async def ours(folder, questions, turn_model, in_full):
@@ -188,12 +200,25 @@ async def pipecat(folder, questions, python):
 async def speech_to_speech(folder, questions, python, turn_model):
     with Server(folder, "piper_tts") as voice:
         options = {
-            "device": "cpu", "torch_num_threads": 2, "host": "127.0.0.1", "port": (port := free_port()),
-            "stt": "whisper", "stt_model_name": WHISPER, "stt_torch_dtype": "float32", "language": "en",
-            "llm_backend": "transformers", "model_name": LLM, "llm_torch_dtype": "float32",
-            "llm_gen_max_new_tokens": MAX_TOKENS, "init_chat_prompt": INSTRUCTIONS, "stream_batch_sentences": 1,
-            "tts": "openai", "openai_tts_base_url": f"{voice.url}/v1", "openai_tts_voice": "alloy",
-            "smart_turn_model_path": turn_model, "speculative_reopen_ms": 500,
+            "device": "cpu",
+            "torch_num_threads": 2,
+            "host": "127.0.0.1",
+            "port": (port := free_port()),
+            "stt": "whisper",
+            "stt_model_name": WHISPER,
+            "stt_torch_dtype": "float32",
+            "language": "en",
+            "llm_backend": "transformers",
+            "model_name": LLM,
+            "llm_torch_dtype": "float32",
+            "llm_gen_max_new_tokens": MAX_TOKENS,
+            "init_chat_prompt": INSTRUCTIONS,
+            "stream_batch_sentences": 1,
+            "tts": "openai",
+            "openai_tts_base_url": f"{voice.url}/v1",
+            "openai_tts_voice": "alloy",
+            "smart_turn_model_path": turn_model,
+            "speculative_reopen_ms": 500,
         }
         arguments = [each for name, value in options.items() for each in (f"--{name}", value)]
         with running(python, RIVALS / "speech_to_speech_offline.py", "serve", *arguments, port=port):
@@ -210,7 +235,7 @@ def main():
     parser.add_argument("--sit", help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.sit:
-        return asyncio.run(sit_silently(given.sit, 50))
+        return sit_silently(given.sit, 50)
     questions = QUESTIONS[: given.questions]
     turn_model = given.turn_model or hf_hub_download("pipecat-ai/smart-turn-v3", "smart-turn-v3.2-cpu.onnx")
     sides = {"ours": (ours, turn_model, True), "exact": (ours, turn_model, False)}

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
-from dataclasses import replace
 from typing import Any, Self
 
 from ..errors import OverloadedError, PipelineError
@@ -153,7 +152,7 @@ class Conversation:
         entries = self._history.entries
         if items is not None:
             known = {entry.item.id: entry for entry in entries}
-            entries = [replace(known[item.id]) if item.id in known else Entry(item) for item in items]
+            entries = [known.get(item.id) or Entry(item) for item in items]
         if not aside:
             self._drop_draft()
         return self._release(Answer(self._around, entries, own, metadata=metadata, in_history=not aside))
@@ -248,6 +247,13 @@ class Conversation:
     @property
     def _answering(self) -> Answer | None:
         return next((each for each in self._answers if each.response.in_history), None)
+
+    @property
+    def _is_idle(self) -> bool:
+        """Nobody speaks, on either side, and the end of a turn is ours to find."""
+        said = self._last_said and self._last_said.speech
+        is_answering = self._answers or (said and said.is_playing(self._clock))
+        return self._turns.is_quiet and self._settings.turn_detection is not None and not is_answering
 
     def _awaits_answer(self, entries: Sequence[Entry]) -> bool:
         """Not after a cough, unless that cut off an answer before any of it was heard."""

@@ -1,5 +1,6 @@
 """A spoken answer: its text, when its words are said, and how much of it the listener has heard."""
 
+import math
 import re
 import time
 
@@ -16,12 +17,18 @@ class InputClock:
     """Whether a caller's sound comes at the pace of a microphone."""
 
     def __init__(self) -> None:
-        self._due = self._steady_since = time.monotonic()  # when the next piece should come
+        self._due = self._steady_since = time.monotonic()  # when the last piece would have come, at that pace
+        self._least_lag = math.inf
+        self.has_caught_up = False  # it is live, and no piece is waiting behind the last
 
     def advance(self, seconds: float) -> None:
         self._due += seconds
         if abs((now := time.monotonic()) - self._due) > _JITTER_SECONDS or seconds > _JITTER_SECONDS:
             self._due = self._steady_since = now
+            self._least_lag = math.inf
+        # It creeps up, so that one lucky piece, or a slow microphone, does not set it for good.
+        self._least_lag = min(self._least_lag + seconds / 100, now - self._due)
+        self.has_caught_up = now - self._due < self._least_lag + seconds and self.is_live_since(now)
 
     def is_live_since(self, moment: float) -> bool:
         return self._steady_since <= min(moment, time.monotonic() - 2 * _JITTER_SECONDS)

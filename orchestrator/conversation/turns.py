@@ -56,6 +56,10 @@ class Turns:
         self._reset()
 
     @property
+    def is_quiet(self) -> bool:
+        return not (self.is_speaking or self._onset)
+
+    @property
     def held_seconds(self) -> float:
         return len(self._pcm) / 2 / RATE
 

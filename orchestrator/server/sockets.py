@@ -15,6 +15,7 @@ from .service import Service
 
 _NORMAL, _FAILED = 1000, 1011  # close codes
 _PARTING_SECONDS = 1
+_BURST = 16  # messages
 
 
 class Session(Protocol):
@@ -78,10 +79,12 @@ class _Link:
         return next((error for error in errors if error and not isinstance(error, WebSocketDisconnect)), None)
 
     async def _read(self) -> None:
+        count = 0
         while (message := await self._socket.receive())["type"] == "websocket.receive":
             self._active = time.monotonic()
             await self._session.handle(message.get("bytes") or (message.get("text") or "").encode())
-            await asyncio.sleep(0)  # a client that never stops sending holds up no other
+            if (count := count + 1) % _BURST == 0:
+                await asyncio.sleep(0)  # a client that never stops sending holds up no other
 
     async def _write(self) -> None:
         async for message in self._session.messages():

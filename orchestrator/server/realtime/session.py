@@ -1,9 +1,12 @@
 """One socket of /v1/realtime: each event from the client is a call to its conversation."""
 
+import asyncio
 import binascii
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager
-from typing import Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
 
 from ...audio_encoding import decode_raw
 from ...conversation.conversation import Busy, Conversation
@@ -27,6 +30,8 @@ from .server_events import Message, ServerEvents
 T = TypeVar("T")
 
 _UNREAD = 64  # events. With more waiting, the client's own wait too.
+_REST_SECONDS = 0.12
+_SMALL = 1 << 16  # bytes
 _CODES: dict[type, str | None] = {
     Busy: "conversation_already_has_active_response",
     TooShort: "input_audio_buffer_commit_empty",
@@ -59,6 +64,9 @@ class RealtimeSession(Conversation):
         await self._outbox.room(_UNREAD)
         event_id = None
         try:
+            if append := _as_append(message):
+                event_id = append.event_id
+                return await self._append(append.audio)
             event = await read_body(checked_text(message), ClientEvent)
             event_id = event.event_id
             await self._act(event.type, validated(event.model_dump(exclude_unset=True), Fields))
@@ -73,8 +81,7 @@ class RealtimeSession(Conversation):
     async def _act(self, type: str, event: Fields) -> None:
         match type:
             case "input_audio_buffer.append":
-                samples, self._odd_byte, rate = self._decoded(_required(event.audio, "audio"), self._odd_byte)
-                await self.send_audio(samples, rate)
+                await self._append(_required(event.audio, "audio"))
             case "input_audio_buffer.commit":
                 await self.commit()
             case "input_audio_buffer.clear":
@@ -107,6 +114,13 @@ class RealtimeSession(Conversation):
                 raise ApiError(
                     f"there is no event {type[:64]!r}. {suggest(type, _EVENTS)}", "type", code="invalid_value"
                 )
+
+    async def _append(self, audio: str) -> None:
+        samples, self._odd_byte, rate = self._decoded(audio, self._odd_byte)
+        await self.send_audio(samples, rate)
+        # Waking for every 20 ms of an idle caller's silence costs more than reading it. So the socket gathers some.
+        if self._is_idle and self._clock.has_caught_up:
+            await asyncio.sleep(_REST_SECONDS)
 
     def _update_session(self, changes: dict[str, Any]) -> None:
         new = options.updated(self._capabilities, self._options, changes, "session")
@@ -164,6 +178,23 @@ class RealtimeSession(Conversation):
             log.warning("%s warning: %s", self._id, event.data)
         elif error and explain(error).status >= 500:
             log.error("%s: %s", self._id, for_the_log(error, with_prompts=self._service.log_prompts))
+
+
+class _Append(msgspec.Struct, forbid_unknown_fields=True):
+    type: Literal["input_audio_buffer.append"]
+    audio: str
+    event_id: Annotated[str, msgspec.Meta(max_length=512)] | None = None
+
+
+_APPEND = msgspec.json.Decoder(_Append)
+
+
+def _as_append(message: bytes) -> _Append | None:
+    """Nearly every message is a small one of these, which needs none of a body's guards."""
+    try:
+        return _APPEND.decode(message) if len(message) <= _SMALL else None
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return None
 
 
 def _required(value: T | None, field: str) -> T:

@@ -1,5 +1,6 @@
 """The shipped graphs behind a real server."""
 
+import asyncio
 import base64
 import io
 import json
@@ -13,6 +14,8 @@ import pytest
 from PIL import Image
 from scipy.io import wavfile
 from scipy.signal import resample_poly
+from support.calling import calling, sound_of
+from support.questions import spoken
 from support.serving import Server, decode, eventually
 
 from omni_orchestrate import Pipeline
@@ -121,6 +124,23 @@ def test_omni_hears_and_speaks_the_same_whole_and_streamed_within_the_graphs_lim
     deltas = [chunk.to_dict()["choices"][0]["delta"]["audio"] for chunk in ask(omni, sound, stream=True, **options)]
     assert "".join(delta.get("data", "") for delta in deltas) == choice.message.audio.data
     assert "".join(delta.get("transcript", "") for delta in deltas) == choice.message.audio.transcript
+
+
+@pytest.mark.slow
+def test_omni_holds_a_call_and_hears_the_earlier_turn_again(omni):
+    async def two_turns():
+        async with calling(omni.url) as call:
+            for _ in range(2):
+                await call.say(spoken("How far away is the moon?"))
+                events = await call.until("response.done")
+                assert len(sound_of(events)) == 5 * 1920 - 555
+                yield events[-1]["response"]["usage"]["input_tokens"]
+
+    async def counts():
+        return [count async for count in two_turns()]
+
+    first, second = asyncio.run(counts())
+    assert 13 * 2 < first < second / 2 + 3  # a second of sound takes 13 positions
 
 
 @pytest.mark.slow
