@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from .stages import Request, RequestError
     from .streams import AsyncStream, Stream
     from .subtitles import format_subtitles
+    from .voices import VoiceFolder
 
 __all__ = [
     "AsyncStream",
@@ -35,6 +36,7 @@ __all__ = [
     "Span",
     "StageError",
     "Stream",
+    "VoiceFolder",
     "format_subtitles",
 ]
 
@@ -47,6 +49,7 @@ _MODULES = {
     ".stages": ("Request", "RequestError"),
     ".streams": ("AsyncStream", "Stream"),
     ".subtitles": ("format_subtitles",),
+    ".voices": ("VoiceFolder",),
 }
 
 if not TYPE_CHECKING:

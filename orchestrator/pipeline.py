@@ -42,8 +42,7 @@ class Pipeline:
         self._driver = Driver(graph, progress if callable(progress) else _to_stderr if progress else lambda _: None)
         atexit.register(self.close)
         try:
-            # The names that a request's `voice` may take, and whether a request may hold a sound, and tools.
-            self.voices, self.takes_sound, self.takes_tools = self._driver.started.result()
+            self.voices, self.takes_sound, self.takes_tools, self.takes_reference = self._driver.started.result()
         except BaseException:
             self.close()
             raise

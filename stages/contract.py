@@ -216,6 +216,10 @@ class Stage:
         """False if it would refuse a sound in `messages`. It counts only where none of its inputs is connected."""
         return True
 
+    def takes_reference(self) -> bool:
+        """True if it speaks in the voice of a request's `reference`."""
+        return False
+
     def takes_tools(self) -> bool:
         """False if it would refuse a request's `tools`. It counts only where it has an output of `ToolCall`."""
         return True

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+CANNOT_CLONE = "this model cannot clone a `reference` or a stored voice. Use CSM, or a Base model of Qwen3-TTS."
 CONTEXT_FULL = "the prompt is longer than the model's context"
 
 

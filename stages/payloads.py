@@ -33,7 +33,9 @@ class Audio(Struct, frozen=True):
 class Frames(Struct, frozen=True):
     """Consecutive codec frames of one request."""
 
-    codes: Array  # [frames, codebooks]
+    codes: Array  # [frames, codebooks], int64
+    # In the first piece alone: frames that these go on from, such as a cloned voice's. The codec makes no audio of them.
+    context: Array | None = None
 
 
 class Prompt(Struct, frozen=True):
@@ -172,7 +174,7 @@ def head(piece: Any, count: int) -> Any:
         case Audio():
             return replace(piece, samples=piece.samples[:count])
         case Frames():
-            return Frames(piece.codes[:count])
+            return Frames(piece.codes[:count], piece.context)
         case Tokens():
             return replace(piece, ids=piece.ids[:count], logprobs=piece.logprobs[:count], last=False)
         case Hidden():
@@ -206,7 +208,7 @@ def join(pieces: Sequence[Any]) -> Any:
                 raise ValueError(f"the pieces of one sound have different rates: {sorted(rates)}")
             return replace(first, samples=np.concatenate([piece.samples for piece in pieces], dtype=np.float32))
         case Frames():
-            return Frames(np.concatenate([piece.codes for piece in pieces]))
+            return Frames(np.concatenate([piece.codes for piece in pieces]), first.context)
         case Tokens():
             ids = [token for piece in pieces for token in piece.ids]
             logprobs = [row for piece in pieces for row in piece.logprobs]

@@ -1,8 +1,9 @@
 """Where the built-in stages, their engines and the model families are. Each is imported only when it is used."""
 
+from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pkgutil import resolve_name
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from .contract import Setup, Stage
 from .errors import SetupError
@@ -33,9 +34,20 @@ FAMILIES = {
         "qwen3_moe": "qwen3.thinker:QWEN3",
         "qwen3_omni_moe": "qwen3.thinker:OMNI",
     },
-    "talker": {"qwen3_omni_moe": "qwen3.talker:QwenTalker", "qwen3_tts": "qwen3.talker:QwenTalker"},  # `TalkerFamily`
-    "codec": {"qwen3_omni_moe": "qwen3.vocoder:QwenVocoder", "qwen3_tts": "qwen3.vocoder:QwenVocoder"},  # `Vocoder`
+    "talker": {  # each is a `TalkerFamily`
+        "csm": "csm.talker:CsmTalker",
+        "qwen3_omni_moe": "qwen3.talker:QwenTalker",
+        "qwen3_tts": "qwen3.talker:QwenTalker",
+    },
+    "codec": {  # each is a `StreamingVocoder`
+        "csm": "mimi.vocoder:MimiVocoder",
+        "mimi": "mimi.vocoder:MimiVocoder",
+        "qwen3_omni_moe": "qwen3.vocoder:QwenVocoder",
+        "qwen3_tts": "qwen3.vocoder:QwenVocoder",
+    },
 }
+
+FAMILY_POINTS = "omni_orchestrate.families"
 
 _ENGINES = {
     "thinker": {"native": "thinker.native:NativeThinker", "vllm": "vllm.startup:start_thinker"},
@@ -44,13 +56,27 @@ _ENGINES = {
 }
 
 
+class Family(NamedTuple):
+    """What an entry point of the group `omni_orchestrate.families` names. The point's name is the `model_type`."""
+
+    talker: type | None = None
+    codec: type | None = None
+
+
 def find_family(stage: Literal["thinker", "talker", "codec"], model: str, model_type: str) -> Any:
-    if model_type not in FAMILIES[stage]:
+    if model_type in FAMILIES[stage]:
+        return resolve_name(f"{__package__}.families.{FAMILIES[stage][model_type]}")
+    installed = entry_points(group=FAMILY_POINTS)
+    if model_type not in installed.names:
         raise SetupError(
-            f"model '{model}' is of type '{model_type}', but the {stage} runs: {', '.join(FAMILIES[stage])}. "
-            "For a Piper voice, use piper_talker and piper_codec."
+            f"model '{model}' is of type '{model_type}', but the {stage} runs: "
+            f"{', '.join([*FAMILIES[stage], *sorted(installed.names)])}. For a Piper voice, use piper_talker and "
+            f"piper_codec. For any other, install a package that has it as an entry point of {FAMILY_POINTS}."
         )
-    return resolve_name(f"{__package__}.families.{FAMILIES[stage][model_type]}")
+    family = installed[model_type].load()
+    if not isinstance(family, Family) or (kind := family._asdict().get(stage)) is None:
+        raise SetupError(f"the entry point {installed[model_type].value} is not a `kit.Family` with a {stage}")
+    return kind
 
 
 def choose_engine(setup: Setup) -> Literal["native", "vllm"]:

@@ -23,6 +23,7 @@ class Request(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     tool_choice: str | dict[str, Any] | None = None
     parallel_tool_calls: bool = True
     voice: str | None = None
+    reference: dict[str, Any] | list[dict[str, Any]] | None = None
     language: str | None = None
     instructions: str | None = None
     seed: int | None = None

@@ -154,6 +154,7 @@ class Ready(_Message, frozen=True):
     voices: list[str]
     takes_sound: bool = True
     takes_tools: bool = True
+    takes_reference: bool = False
 
 
 class Stats(_Message, frozen=True):

@@ -46,10 +46,11 @@ def make_parser() -> argparse.ArgumentParser:
     check.add_argument("--gpus", type=int, metavar="N", help="plan for a machine with N GPUs, not for this one")
 
     run = commands.add_parser("run", parents=[graph], help="answer requests into a folder")
-    run.description = "Without --text, --audio, --image or --input, it reads prompts from standard input, one a line."
+    run.description = "Without --text, --audio, --image, --video or --input, it reads a prompt from each line of stdin."
     run.add_argument("--text", help="one prompt")
     run.add_argument("--audio", action="append", default=[], metavar="FILE", help="a sound for that prompt")
     run.add_argument("--image", action="append", default=[], metavar="FILE", help="a picture for that prompt")
+    run.add_argument("--video", action="append", default=[], metavar="FILE", help="a video for that prompt")
     run.add_argument("--input", metavar="FILE", help="requests as JSON Lines, plain text, or CSV or TSV with a header")
     run.add_argument("--out", default="out", metavar="DIR", help="for ID.wav and results.jsonl (default: out)")
     run.add_argument("--resume", action="store_true", help="skip the requests that DIR has finished")
@@ -59,6 +60,8 @@ def make_parser() -> argparse.ArgumentParser:
     run.add_argument("--concurrency", type=_positive, default=32, metavar="N", help="requests at once (default: 32)")
     for name in ("voice", "language", "instructions", "seed"):
         run.add_argument(f"--{name}", type=int if name == "seed" else str, help="for requests that give none")
+    run.add_argument("--reference", metavar="FILE", help="a clip to clone, for requests that give no voice")
+    run.add_argument("--reference-text", metavar="TEXT", help="what is said in that clip")
 
     serve = commands.add_parser("serve", parents=[graph], help="answer over HTTP, as OpenAI's API does")
     serve.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
@@ -67,7 +70,7 @@ def make_parser() -> argparse.ArgumentParser:
         "--api-key",
         default=os.environ.get("OMNI_ORCHESTRATE_API_KEY"),
         metavar="KEY",
-        help="what every /v1 route then needs (default: $OMNI_ORCHESTRATE_API_KEY)",
+        help="what every route to the graph then needs (default: $OMNI_ORCHESTRATE_API_KEY)",
     )
     serve.add_argument(
         "--drain-seconds",

@@ -43,14 +43,16 @@ class BatchRun:
     def __init__(self, arguments: argparse.Namespace) -> None:
         self._arguments = arguments
         self._input = None if arguments.input in (None, "-") else Path(arguments.input)
-        self._is_single = arguments.text is not None or bool(arguments.audio or arguments.image)
+        self._is_single = arguments.text is not None or bool(arguments.audio or arguments.image or arguments.video)
         self._is_interactive = not self._is_single and not self._input and sys.stdin.isatty()
         self._name = str(self._input or "<stdin>")
         self._layout = Layout.of(arguments)
         self._notify = functools.cache(_say)  # once, though a file is read twice
         self._skipped = 0
         if arguments.input and self._is_single:
-            raise UsageError("--input cannot go with --text, --audio or --image")
+            raise UsageError("--input cannot go with --text, --audio, --image or --video")
+        if arguments.reference_text and not arguments.reference:
+            raise UsageError("--reference-text needs --reference")
         arguments.resume |= arguments.redo_changed
         if arguments.resume and not arguments.input:
             raise UsageError(f"{'--redo-changed' if arguments.redo_changed else '--resume'} needs --input")
@@ -110,8 +112,8 @@ class BatchRun:
     def _rows(self) -> Iterator[InputRow]:
         arguments = self._arguments
         if self._is_single:
-            has_media = arguments.audio or arguments.image
-            messages = media_message(arguments.text, arguments.audio, arguments.image)
+            has_media = arguments.audio or arguments.image or arguments.video
+            messages = media_message(arguments.text, arguments.audio, arguments.image, arguments.video)
             yield InputRow(0, {"messages": messages} if has_media else {"text": arguments.text})
             return
         try:
@@ -137,6 +139,11 @@ class BatchRun:
             if (given := own.pop("id", "")) == "":
                 given = f"{row.line:06d}" if arguments.input else secrets.token_hex(4)
             id = str(given)
+            if arguments.reference and not own.keys() & {"voice", "reference"}:
+                own["reference"] = {
+                    "audio": {"path": str(Path(arguments.reference).absolute())},
+                    "text": arguments.reference_text,
+                }
             row = replace(row, fields={**shared, **own, "id": id})
             try:
                 if type(given) not in (str, int):

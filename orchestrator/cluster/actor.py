@@ -63,7 +63,9 @@ def _live(spawn: Spawn, endpoints: list[Endpoint], poller: Poller) -> Died:
                 replica = spec.replica
                 try:
                     stage = cleanup.enter_context(contextlib.closing(_build(spec, threads, wake)))
-                    takes = bool(spec.inputs or stage.takes_sound()), bool(stage.takes_tools())
+                    takes = map(
+                        bool, (spec.inputs or stage.takes_sound(), stage.takes_tools(), stage.takes_reference())
+                    )
                     greetings.append(Ready(replica, dict(stage.asks()), list(map(str, stage.voices())), *takes))
                 except (SetupError, NotAStage) as error:
                     return Died(replica, f"could not start: {error}")

@@ -21,7 +21,7 @@ from ..transport.endpoint import Endpoint, Poller, new_secret
 from .admission import Admission
 from .dispatcher import Dispatcher
 from .models import pin_models
-from .replicas import Replicas, ReplicaState
+from .replicas import Abilities, Replicas, ReplicaState
 from .request_plan import RequestPlan
 from .request_state import Reader, RequestState
 from .watchdog import Watchdog
@@ -38,7 +38,7 @@ class Driver:
 
     def __init__(self, graph: Graph, progress: Callable[[str], None]) -> None:
         self.graph, self._show = graph, progress
-        self.started: Future[tuple[list[str], bool, bool]] = Future()  # the voices; whether it takes sound, and tools
+        self.started: Future[Abilities] = Future()
         self._admission = Admission(graph)
         self._poller = Poller()
         self._timers: list[tuple[float, int, Callable[[], None]]] = []
@@ -188,8 +188,7 @@ class Driver:
                 self.replicas.on_ready(replica, message)
                 self.dispatcher.start_waiting()
                 if not self.started.done() and not self.replicas.loading():
-                    takes = self.replicas.takes_sound(), self.replicas.takes_tools()
-                    self.started.set_result((self.replicas.voices(), *takes))
+                    self.started.set_result(self.replicas.abilities())
             case m.Stats():
                 self._admission.observe(replica.assignment.stage, replica.stats, message)
                 replica.stats, replica.silence, replica.overrun = message, 0, 0

@@ -1,6 +1,7 @@
 """Reads the local files that a request names. Only the caller's own process does this, never a stage."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +10,16 @@ from ..stages.inputs.messages import MEDIA_BYTES
 from ..stages.inputs.tensor_files import SUFFIXES, read_tensor
 from ..transport.wire import MESSAGE_LIMIT
 
+_LONGEST_PATH = 1024  # a longer text is base64: no clip is so small
 
-def media_message(text: str | None, audio: list[str], images: list[str]) -> list[dict[str, Any]]:
+
+def media_message(
+    text: str | None, audio: list[str], images: list[str], videos: Sequence[str] = ()
+) -> list[dict[str, Any]]:
     """`messages` for one user turn with these files."""
     parts: list[Any] = [{"type": "input_audio", "input_audio": {"path": path}} for path in audio]
     parts += [{"type": "image_url", "image_url": {"path": path}} for path in images]
+    parts += [{"type": "video_url", "video_url": {"path": path}} for path in videos]
     return [{"role": "user", "content": parts + ([{"type": "text", "text": text}] if text else [])}]
 
 
@@ -25,6 +31,13 @@ def read_files(fields: dict[str, Any], folder: Path) -> None:
     for name, path in extras.items() if isinstance(extras, dict) else ():
         if isinstance(path, str | os.PathLike):
             fields["additional_information"][name] = _tensor(folder, path, f"additional_information.{name}")
+    clips = fields.get("reference")
+    for clip in clips if isinstance(clips, list) else [clips]:
+        match clip:
+            case {"audio": {"path": str() | os.PathLike()} as audio}:
+                audio["data"] = _read(folder, audio.pop("path"), "reference.audio", MEDIA_BYTES)
+            case {"audio": str() | os.PathLike() as path} if len(os.fspath(path)) <= _LONGEST_PATH:
+                clip["audio"] = _read(folder, path, "reference.audio", MEDIA_BYTES)
     messages = fields.get("messages")
     for index, message in enumerate(messages if isinstance(messages, list) else []):
         content = message.get("content") if isinstance(message, dict) else None
@@ -33,8 +46,10 @@ def read_files(fields: dict[str, Any], folder: Path) -> None:
             match part:
                 case {"input_audio": {"path": str() | os.PathLike()} as audio}:
                     audio["data"] = _read(folder, audio.pop("path"), field, MEDIA_BYTES)
-                case {"image_url": {"path": str() | os.PathLike()} as image}:
-                    image["url"] = _read(folder, image.pop("path"), field, MEDIA_BYTES)
+                case {"image_url": {"path": str() | os.PathLike()} as seen} | {
+                    "video_url": {"path": str() | os.PathLike()} as seen
+                }:
+                    seen["url"] = _read(folder, seen.pop("path"), field, MEDIA_BYTES)
 
 
 def _tensor(folder: Path, name: str | os.PathLike[str], field: str) -> Any:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..cluster.control import Cluster, ControlLink, Kill, ReplicaSpec, Reserve, Spawn
 from ..cluster.placement import Assignment, check_fit, place
@@ -25,6 +25,15 @@ _RESERVE_SECONDS = 10  # at least: what Ray may need even when all is free
 _SPAWN_SECONDS = 120  # at least: for Ray to start a process
 _FIRST_DELAY, _LONGEST_DELAY = 0.25, 30
 _SETTLED_SECONDS = 60  # a replica that has lived this long is not in a crash loop
+
+
+class Abilities(NamedTuple):
+    """What the stages say of themselves once they have loaded."""
+
+    voices: list[str]
+    takes_sound: bool
+    takes_tools: bool
+    takes_reference: bool
 
 
 @dataclass(eq=False)
@@ -198,18 +207,15 @@ class Replicas:
         ready = [replica for replica in candidates if replica.ready]
         return min(ready, key=lambda replica: sum(len(each.active) for each in self.colocated(replica)), default=None)
 
-    def voices(self) -> list[str]:
-        return list(
-            dict.fromkeys(voice for each in self._by_assignment.values() if each.ready for voice in each.ready.voices)
-        )
-
-    def takes_sound(self) -> bool:
-        return all(each.ready.takes_sound for each in self._by_assignment.values() if each.ready)
-
-    def takes_tools(self) -> bool:
+    def abilities(self) -> Abilities:
+        ready = [(each.assignment.stage, each.ready) for each in self._by_assignment.values() if each.ready]
         calls = self._graph.output_of(ToolCall)
-        callers = [each for each in self._by_assignment.values() if calls and each.assignment.stage == calls.source]
-        return any(each.ready and each.ready.takes_tools for each in callers)
+        return Abilities(
+            list(dict.fromkeys(voice for _, each in ready for voice in each.voices)),
+            all(each.takes_sound for _, each in ready),
+            any(each.takes_tools for stage, each in ready if calls and stage == calls.source),
+            any(each.takes_reference for _, each in ready),
+        )
 
     def status(self) -> list[Replica]:
         return [

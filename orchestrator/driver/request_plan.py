@@ -68,6 +68,9 @@ def plan_request(
         feed = fields.pop("text")
     if local_files:
         read_files(fields, Path())
+    if graph.voice_folder and isinstance(voice := fields.get("voice"), str) and voice in graph.voice_folder:
+        del fields["voice"]
+        fields.setdefault("reference", graph.voice_folder.reference(voice))
     if type(fields.get("id")) is int:
         fields["id"] = str(fields["id"])
     try:

@@ -12,7 +12,7 @@ from msgspec.structs import asdict
 from ..errors import StageError
 from ..graph.graph import REQUEST, Edge, Graph
 from ..results import Result, Span
-from ..stages import Audio, RequestError, Tokens, Words
+from ..stages import Audio, RequestError, Role, Tokens, Words
 from ..stages.payloads import join, size
 from ..transport import messages as m
 from ..transport.channel import Receiver, Sender
@@ -141,12 +141,13 @@ class RequestState:
         self._attempt = _Attempt(key, replicas, set(replicas), senders, receivers, at)
         self._outputs.start_attempt()
         whole = asdict(self.plan.request)
-        brief = whole | {"messages": None, "prompt_embeds": None}
+        spoken = whole | {"messages": None, "prompt_embeds": None}
+        brief = spoken | {"reference": None}
         for stage, stage_plan in self.plan.stages.items():
             kind = self._graph.nodes[stage].kind
             start = m.Start(
                 key=key,
-                request=whole if kind.reads_prompt else brief,
+                request=whole if kind.reads_prompt else spoken if kind.role is Role.READS_ALOUD else brief,
                 params=stage_plan.params,
                 seed=stage_plan.seed,
                 journal=self._journals[stage],

@@ -15,6 +15,7 @@ from ..stages import Stage
 from ..stages.contract import Shortcut
 from ..stages.errors import suggest
 from ..stages.payloads import DIVISIBLE
+from ..voices import VoiceFolder
 from .document import Document, Keys
 from .registry import NotAStage, find_stage
 from .schema import VERSION, ConversationOptions, Device, GraphFile, Limits, Routing, ServeOptions, StageConfig
@@ -81,6 +82,10 @@ class Graph:
         self.serve = self._convert(file.serve, ServeOptions, ("serve",), "`serve`", "key")
         options = self._convert(file.conversation, ConversationOptions, ("conversation",), "`conversation`", "key")
         self.conversation = replace(options, turn_model=self._model(options.turn_model, ("conversation", "turn_model")))
+        voices = file.voice_folder and document.folder(("voice_folder",)) / Path(file.voice_folder).expanduser()
+        if voices and voices.exists() and not voices.is_dir():
+            raise document.error(("voice_folder",), f"`voice_folder` names {voices}, which is a file")
+        self.voice_folder = VoiceFolder(voices.resolve()) if voices else None
         self.cpu_hint = file.cpu_hint
         self.nodes = {name: self._node(name, data, file) for name, data in file.stages.items()}
         self.edges: list[Edge] = []

@@ -56,6 +56,7 @@ class GraphFile(Settings, frozen=True, kw_only=True):
     version: int = VERSION
     model: str | None = None
     device: Device = "auto"
+    voice_folder: Annotated[str, Meta(min_length=1)] | None = None  # of stored voices
     cpu_hint: str | None = None  # said once, when stages that ask for a GPU find none
     limits: dict[str, Any] = {}
     serve: dict[str, Any] = {}
@@ -99,7 +100,7 @@ class ServeOptions(Settings, frozen=True):
     params: tuple[str, ...] = (
         *("temperature", "top_k", "top_p", "repetition_penalty", "stop", "max_tokens", "max_frames"),
         *("predictor_temperature", "predictor_top_k", "predictor_top_p", "variation", "language", "thinking"),
-        *("lexicon", "normalize"),
+        *("lexicon", "normalize", "use_audio_in_video"),
     )
     routes: Annotated[tuple[Route, ...], Meta(min_length=1)] | None = None  # None works them out from the stages
     cors_origins: tuple[str, ...] = ()  # the sites whose pages may call the server

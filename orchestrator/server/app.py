@@ -17,14 +17,15 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
 from ..audio_encoding import MEDIA_TYPES, AudioEncoder
+from ..errors import PipelineError
 from ..stages import RequestError
 from .api_errors import NOT_AN_OBJECT, ApiError, explain
 from .bodies import BodyRoute
-from .capabilities import CHAT, CLASSIFY, EMBEDDINGS, REALTIME, SPEECH, TRANSCRIPTIONS, TTS_BYTES, TTS_SOCKET
+from .capabilities import CHAT, CLASSIFY, EMBEDDINGS, REALTIME, SPEECH, TRANSCRIPTIONS, TTS_BYTES, TTS_SOCKET, VOICES
 from .middleware import ApiMiddleware
 from .realtime.session import RealtimeSession
 from .response import JSON, SSE
-from .routes import chat, models, pooling, probes, speech, transcriptions, tts
+from .routes import chat, models, pooling, probes, speech, transcriptions, tts, voices
 from .routes.tts_socket import TtsSession
 from .schemas import ChatBody, EmbeddingsBody, ErrorBody, PoolingBody, SpeechBody
 from .service import REMEMBERED, Service
@@ -55,11 +56,11 @@ def make_app(service: Service, key: str | None) -> FastAPI:
         app.add_middleware(
             CORSMiddleware,
             allow_origins=origins,
-            allow_methods=["GET", "POST"],
+            allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],  # OpenAI's SDK sends a dozen of its own
             expose_headers=["x-request-id", "retry-after", "x-warnings"],
         )
-    for kind in (RequestError, RequestValidationError, HTTPException):
+    for kind in (RequestError, PipelineError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _refuse)
     described = [Security(HTTPBearer(auto_error=False))] if key else []  # it is the middleware that checks
     failures: dict[int | str, dict[str, Any]] = {"4XX": {"model": ErrorBody}, "5XX": {"model": ErrorBody}}
@@ -94,7 +95,7 @@ def _api(service: Service) -> APIRouter:
     async def create_chat_completion(body: ChatBody) -> Response:
         return chat.complete(service, body)
 
-    @router.post(TRANSCRIPTIONS, responses=_gives(JSON, "text/plain", SSE), openapi_extra=transcriptions.form_schema())
+    @router.post(TRANSCRIPTIONS, responses=_gives(JSON, "text/plain", SSE), openapi_extra=transcriptions.OPENAPI)
     async def create_transcription(request: Request) -> Response:
         return await transcriptions.transcribe(service, request)
 
@@ -125,9 +126,17 @@ def _api(service: Service) -> APIRouter:
     async def list_speech_models() -> dict[str, Any]:
         return models.speech_models(capabilities)
 
-    @router.get("/v1/audio/voices")
+    @router.get(VOICES)
     async def list_voices() -> dict[str, Any]:
-        return models.voices(capabilities)
+        return await voices.listed(capabilities)
+
+    @router.post(VOICES, openapi_extra=voices.OPENAPI)
+    async def create_voice(request: Request) -> dict[str, Any]:
+        return await voices.store(service, request)
+
+    @router.delete(VOICES + "/{name:path}")
+    async def delete_voice(name: str) -> dict[str, Any]:
+        return voices.remove(capabilities, name)
 
     @router.get("/v1/timelines/{id}")
     async def get_timeline(id: str) -> dict[str, Any]:

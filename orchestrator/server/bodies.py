@@ -15,6 +15,7 @@ import msgspec
 from fastapi import Request, Response
 from fastapi.routing import APIRoute
 from pydantic import ValidationError
+from starlette.datastructures import UploadFile
 
 from .api_errors import NOT_AN_OBJECT, ApiError, invalid_body
 from .schemas import Body
@@ -24,6 +25,7 @@ B = TypeVar("B", bound=Body)
 MOST_VALUES = 2**21  # token ids need this many
 MOST_COMPOUNDS = 2**17  # of the values, the costly ones: lists, objects and strings, with the objects' keys
 
+_MOST_FIELDS = 256  # of a form
 _SMALL = 16 << 10  # bytes. Such a body is read in less time than it takes to hand it to a thread and back.
 _CHUNK = 256 << 10  # characters. A call into C keeps the event loop waiting for the GIL, so each is short.
 # One thread, so that large bodies neither add up in memory nor take the threads that encode audio.
@@ -47,6 +49,26 @@ class BodyRoute(APIRoute):
             return await handle(BodyRequest(request.scope, request.receive))
 
         return handle_with_body
+
+
+def form_schema(schema: type[Body], file: str) -> dict[str, Any]:
+    """For /openapi.json: a form with those fields and one file."""
+    described = schema.model_json_schema()
+    described["properties"][file] = {"type": "string", "format": "binary"}
+    described["required"] = [*described.get("required", ()), file]
+    return {"requestBody": {"required": True, "content": {"multipart/form-data": {"schema": described}}}}
+
+
+async def read_form(request: Request, file: str) -> tuple[bytes, list[tuple[str, str]]]:
+    """The file in that field, and the other fields that are not empty."""
+    async with request.form(max_files=1, max_fields=_MOST_FIELDS) as form:
+        if not isinstance(upload := form.get(file), UploadFile):
+            raise ApiError(
+                f"the body must be multipart/form-data, with the sound as a file in the field `{file}`", file
+            )
+        return await upload.read(), [
+            (name, value) for name, value in form.multi_items() if isinstance(value, str) and value
+        ]
 
 
 def validated(data: Any, schema: type[B], field: str | None = None) -> B:

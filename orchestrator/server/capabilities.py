@@ -12,6 +12,7 @@ from ..stages.errors import suggest
 from .api_errors import ApiError
 
 SPEECH, CHAT, EMBEDDINGS, CLASSIFY, REALTIME, TRANSCRIPTIONS, TTS_SOCKET, TTS_BYTES = get_args(Route)
+VOICES = "/v1/audio/voices"
 
 OPENAI_VOICES = (
     *("alloy", "ash", "ballad", "cedar", "coral", "echo", "fable"),
@@ -51,7 +52,7 @@ class Capabilities(Interface):
         self._aliases = {alias.casefold(): voice for alias, voice in graph.serve.voices.items()}
         self.other_texts = [name for name, edge in graph.outputs.items() if edge.payload is str and name != self.text]
         self.takes_sound = self.takes_messages  # until a stage that has loaded says otherwise
-        self.takes_tools = False
+        self.takes_tools = self.takes_reference = False
         self.routes = self._routes()
 
     def _routes(self) -> list[str]:
@@ -100,12 +101,14 @@ class Capabilities(Interface):
     def learn_voices(self, voices: Sequence[str]) -> None:
         self.voices = list(voices)
         for alias, voice in self.graph.serve.voices.items():
-            if voices and voice.casefold() not in map(str.casefold, voices):
+            if voices and not self.graph.voice_folder and voice.casefold() not in map(str.casefold, voices):
                 message = f"`serve.voices` maps '{alias}' to '{voice}', which the model does not have. "
                 raise self.graph.document.error(("serve", "voices", alias), message + suggest(voice, voices))
 
     def own_voice(self, asked: str | None) -> str | None:
         """The model's name for it, or else None, which is the model's default."""
+        if asked and self.graph.voice_folder and asked in self.graph.voice_folder:
+            return asked
         own = {voice.casefold(): voice for voice in self.voices}
         return (own | self._aliases).get((asked or "").casefold())
 
@@ -117,10 +120,11 @@ class Capabilities(Interface):
             return voice
         if asked.casefold() in OPENAI_VOICES:
             return None
-        if not self.voices:  # then it is for the stage to refuse
+        if not (self.voices or self.takes_reference):  # then it is for the stage to refuse
             return asked
+        stored = f" GET {VOICES} lists the stored ones." if self.graph.voice_folder else ""
         names = ", ".join(dict.fromkeys([*self.voices[:_LISTED_VOICES], *self._aliases, *OPENAI_VOICES]))
-        raise ApiError(f"there is no voice {asked[:64]!r}. Choose from: {names}.", param, code="unknown_voice")
+        raise ApiError(f"there is no voice {asked[:64]!r}. Choose from: {names}.{stored}", param, code="unknown_voice")
 
     def params(
         self, asked: Mapping[str, Mapping[str, Any]], sampling: Mapping[str, Any] | None = None

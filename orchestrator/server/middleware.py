@@ -9,11 +9,12 @@ from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from .api_errors import ApiError
-from .capabilities import TRANSCRIPTIONS, TTS_SOCKET
+from .capabilities import TRANSCRIPTIONS, TTS_SOCKET, VOICES
 from .service import Service
 
 PUBLIC = ("/", "/health", "/ready", "/metrics", "/openapi.json")  # and the page's own files. None reads a body.
 
+_FORMS = (("POST", TRANSCRIPTIONS), ("POST", VOICES))
 _KEY_PROTOCOL = "openai-insecure-api-key."  # a browser can put no header on a WebSocket
 
 
@@ -60,7 +61,9 @@ class ApiMiddleware:
     def _allows_origin(self, request: HTTPConnection) -> bool:
         """A browser lets any page open a socket or post a form. For JSON it asks first, and CORS refuses."""
         headers, is_socket = request.headers, request.scope["type"] == "websocket"
-        if (origin := headers.get("origin")) is None or not (is_socket or request.scope["path"] == TRANSCRIPTIONS):
+        if (origin := headers.get("origin")) is None or not (
+            is_socket or (request.scope.get("method"), request.scope["path"]) in _FORMS
+        ):
             return True
         ours = [headers.get(name, "").lower() for name in ("host", "x-forwarded-host")]
         host = origin.lower().partition("://")[2]

@@ -44,6 +44,12 @@ class Generation(Body):
         return None if self.seed is None else self.seed % 2**63
 
 
+class ReferenceClip(Body):
+    audio_path: str = Field(description="Base64, or a data: URL. No path is read, and no other URL is fetched.")
+    text: str | None = None
+    speaker: Name | None = None
+
+
 class SpeechBody(Generation):
     input: Text
     voice: Name | VoiceId | None = None
@@ -52,6 +58,10 @@ class SpeechBody(Generation):
     speed: float = Field(1, ge=0.25, le=4)
     stream_format: Literal["audio", "sse"] = "audio"
     sample_rate: Rate = 24000
+    ref_audio: str | None = Field(None, description="A clip to clone: base64, or a data: URL.")
+    ref_text: str | None = Field(None, description="What is said in it.")
+    x_vector_only_mode: bool = Field(False, description="Pass over `ref_text`.")
+    references: list[ReferenceClip] = Field([], max_length=8, description="Several clips, for CSM.")
     stream: bool = Field(True, description="False gives one whole file, whose header states its length.")
 
     @property
@@ -74,6 +84,7 @@ class ContentPart(Body):
     text: str | None = None
     input_audio: InputAudio | None = None
     image_url: ImageUrl | str | None = None
+    video_url: ImageUrl | str | None = None
 
 
 class EarlierAudio(Body):

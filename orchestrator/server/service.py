@@ -74,6 +74,7 @@ class Service:
         self.capabilities.learn_voices(pipeline.voices)
         self.capabilities.takes_sound &= pipeline.takes_sound
         self.capabilities.takes_tools = pipeline.takes_tools
+        self.capabilities.takes_reference = pipeline.takes_reference
         self._pipeline, self.starting = pipeline, False
 
     @property

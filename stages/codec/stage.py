@@ -1,9 +1,11 @@
 """The `codec` stage: codec frames in, audio out, in chunks that grow with the stream's slack."""
 
+import hashlib
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 import numpy as np
+from cachetools import LRUCache
 from msgspec import Meta
 
 from ..contract import Gauges, Job, Settings, Setup, Stage
@@ -14,6 +16,7 @@ from ..options import CODEC_CHUNKS, CodecDType, ModelOptions
 from ..payloads import Array, Audio, Frames
 
 LONGEST_CHUNK = 64
+_KEPT_BYTES = 256 << 20  # of states
 _NOT_FINITE = "the codec made a sample that is NaN or infinite. If it runs in 16 bits, set its `dtype: float32`."
 Chunk = Annotated[int, Meta(ge=1, le=LONGEST_CHUNK)]
 
@@ -35,6 +38,8 @@ class _CodecJob:
     frames: list[Array] = field(default_factory=list)
     chunks: int = 0
     ended: bool = False
+    unheard: int = 0  # of `frames`, those of the context, which come first
+    context_key: bytes = b""
 
     @property
     def most(self) -> int:
@@ -47,6 +52,8 @@ class _CodecJob:
     @property
     def due(self) -> int:
         """How many frames to decode now."""
+        if self.unheard:
+            return min(self.unheard, CODEC_CHUNKS[-1])
         have, most = len(self.frames), self.most
         if self.ended or have >= most:
             return min(have, most)
@@ -78,6 +85,10 @@ class Codec(Stage):
         self._cores, self._batch_size = Cores(setup.device, setup.threads), 0
         self._streams: dict[Job, _CodecJob] = {}
         self._with_frames: dict[Job, _CodecJob] = {}  # in the order of their turns
+        # A voice's context is decoded once.
+        self._after_contexts: LRUCache[bytes, Any] = LRUCache(
+            max(1, _KEPT_BYTES // max(1, self._vocoder.new_state().memory.nbytes))
+        )
 
     def gauges(self) -> Gauges:
         return Gauges(self._batch_size)
@@ -89,13 +100,25 @@ class Codec(Stage):
         return len(self._streams[job].frames) < self._streams[job].most
 
     def receive(self, job: Job, port: str, data: Frames) -> None:
-        codes, books, size = data.codes, self._vocoder.codebooks, self._vocoder.codebook_size
+        stream = self._streams[job]
+        if data.context is not None and len(data.context):
+            if stream.state or stream.frames:
+                raise RequestError("only the first piece of frames may have a `context`")
+            stream.context_key = hashlib.sha256(self._checked(data.context).astype(np.int64).tobytes()).digest()
+            if after := self._after_contexts.get(stream.context_key):
+                stream.state = after.copy()
+            else:
+                stream.frames, stream.unheard = list(data.context), len(data.context)
+        stream.frames.extend(self._checked(data.codes))
+        self._with_frames.setdefault(job, self._streams[job])
+
+    def _checked(self, codes: Array) -> Array:
+        books, size = self._vocoder.codebooks, self._vocoder.codebook_size
         if codes.ndim != 2 or codes.shape[1] != books or codes.dtype.kind not in "iu":
             raise RequestError(f"frames must be integers of shape (frames, {books}), not {codes.dtype} {codes.shape}")
         if codes.size and not 0 <= codes.min() <= codes.max() < size:
             raise RequestError(f"codes must be from 0 to {size - 1}")
-        self._streams[job].frames.extend(codes)
-        self._with_frames.setdefault(job, self._streams[job])
+        return codes
 
     def end(self, job: Job, port: str) -> None:
         self._streams[job].ended = True
@@ -118,10 +141,16 @@ class Codec(Stage):
             sounds = self._vocoder.decode(states, np.array([stream.frames[:count] for stream in streams], np.int64))
         for stream, state, samples in zip(streams, states, sounds, strict=True):
             del stream.frames[:count], self._with_frames[stream.job]
-            stream.state, stream.chunks = state, stream.chunks + 1
+            stream.state = state
             if not np.isfinite(samples).all():
                 stream.job.fail(FloatingPointError(_NOT_FINITE))
-            stream.job.emit("audio", Audio(samples, self._vocoder.sample_rate))
+            elif not stream.unheard:
+                stream.chunks += 1
+                stream.job.emit("audio", Audio(samples, self._vocoder.sample_rate))
+            elif not (unheard := stream.unheard - count):
+                stream.unheard, self._after_contexts[stream.context_key] = 0, state.copy()
+            else:
+                stream.unheard = unheard
             if stream.frames:
                 self._with_frames[stream.job] = stream
             self._finish_if_drained(stream.job)
@@ -130,6 +159,6 @@ class Codec(Stage):
     def _finish_if_drained(self, job: Job) -> None:
         stream = self._streams[job]
         if stream.ended and not stream.frames:
-            if stream.state is None:  # nothing was said, but the caller still learns the rate
+            if not stream.chunks:  # nothing was said, but the caller still learns the rate
                 job.emit("audio", Audio(np.zeros(0, np.float32), self._vocoder.sample_rate))
             job.finish()

@@ -13,7 +13,7 @@ from ..layers.decoder import AnyDecoder, Attend, Decoder, History
 from .block_pool import BLOCK, EMPTY, RESERVED, SCRATCH, blocks_for
 from .replay import bucket
 from .runs import Runs
-from .sequence import Row
+from .sequence import POSITION_STEP, Row
 
 _MOST_SCORES = 1 << 19  # for one head in one run of a rounded decoder, whose attention holds them all at once
 _LONG_BYTES = 2 << 20  # of one history in one layer. A shorter one is quicker to copy, with the rest of its batch.
@@ -105,6 +105,7 @@ class GatheredCache(KVCache):
         additions: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         positions, slot_mapping, block_tables, lengths = layout
+        positions = positions * POSITION_STEP
         places = slot_mapping, block_tables[:, : shape.width], lengths, shape.chunks
         if isinstance(self._decoder, Decoder):
             return self._decoder(x, self._decoder.rotary(positions), self._attention(*places), capture, additions)

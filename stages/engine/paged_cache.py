@@ -10,7 +10,7 @@ from torch import Tensor
 from ..layers.decoder import AnyDecoder, Decoder
 from .block_pool import BLOCK, SCRATCH, blocks_for
 from .kv_cache import KVCache
-from .sequence import Row
+from .sequence import POSITION_STEP, Row
 from .transfers import staged
 
 
@@ -61,4 +61,4 @@ class PagedCache(KVCache):
             window = self._windows[layer]
             return paged_attention(queries, self._by_block[layer], self._tables, lines[:, 6:], shape, window)
 
-        return self._decoder(x, self._decoder.rotary(lines[:, :3]), attend, capture, additions)
+        return self._decoder(x, self._decoder.rotary(lines[:, :3] * POSITION_STEP), attend, capture, additions)

@@ -1,10 +1,13 @@
 """A request in the engine, and its share of one step."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Generic, TypeVar
 
 from ..contract import Job
 from ..payloads import Array
+
+POSITION_STEP = 2**-24  # a video's positions are not whole numbers, but they travel with a step's other integers
 
 
 @dataclass(eq=False, kw_only=True)
@@ -64,13 +67,16 @@ class Sequence:
         return self.length - 1
 
     def position(self, index: int) -> tuple[int, int, int]:
-        """On the three rotary axes. Generated tokens go on from the prompt's highest position."""
-        if self.positions is not None:
-            if index < self.input_length:
-                time, row, column = self.positions[index]
-                return time, row, column
-            index += int(self.positions[-1].max()) + 1 - self.input_length
-        return index, index, index
+        """On the three rotary axes, in `POSITION_STEP`s. Generated tokens go on from the prompt's highest position."""
+        if self.positions is not None and index < self.input_length:
+            time, row, column = (round(float(each) / POSITION_STEP) for each in self.positions[index])
+            return time, row, column
+        position = round((index + self._shift) / POSITION_STEP)
+        return position, position, position
+
+    @cached_property
+    def _shift(self) -> float:
+        return 0 if self.positions is None else float(self.positions.max()) + 1 - self.input_length
 
     def fingerprint(self, start: int, end: int) -> bytes | None:
         """Equal for sequences whose inputs at these positions are equal. None keeps them from other sequences."""

@@ -9,7 +9,8 @@ from .messages import Media
 
 SOUNDS = ("WAV", "MP3", "FLAC", "Ogg", "M4A", "WebM")
 PICTURES = ("PNG", "JPEG", "WebP")
-NO_VIDEO = "video is not supported"
+VIDEOS = ("M4A", "WebM")  # the containers of MP4 and MOV, and of WebM and MKV
+AS_VIDEO = "send a video as `video_url`"
 
 # A format's signature, then its labels. The first match wins. One with no labels is here to be named in a refusal.
 _FORMATS = {
@@ -48,14 +49,18 @@ def identify(data: bytes, label: str | None, choices: tuple[str, ...]) -> str:
     if name is None:
         raise BadFile("is in no known format" if len(data) >= 12 else "is empty or cut off")
     if name == "video":
-        raise BadFile(f"is a video or an animation, and {NO_VIDEO}")
+        raise BadFile(f"is an animation, or a video in a container that is not supported: {AS_VIDEO}, in MP4 or WebM")
     if name not in choices:
         if name in PICTURES:
-            raise BadFile(f"is a picture ({name}), not a sound: send it as `image_url`")
+            raise BadFile(
+                f"is a picture ({name}), not a {'video' if choices == VIDEOS else 'sound'}: send it as `image_url`"
+            )
         if name in ("M4A", "WebM"):
-            raise BadFile(f"is a sound or a video, not a picture: send a sound as `input_audio`; {NO_VIDEO}")
+            raise BadFile(f"is a sound or a video, not a picture: send a sound as `input_audio`; {AS_VIDEO}")
         if name in SOUNDS:
-            raise BadFile(f"is a sound ({name}), not a picture: send it as `input_audio`")
+            raise BadFile(
+                f"is a sound ({name}), not a {'video' if choices == VIDEOS else 'picture'}: send it as `input_audio`"
+            )
         raise BadFile(f"is {name}, which is not supported")
     labels = _FORMATS[name][1].split()
     # A label may be a file's suffix or a whole MIME type, such as "audio/webm;codecs=opus".

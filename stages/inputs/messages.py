@@ -12,14 +12,14 @@ MEDIA_BYTES = 32 << 20
 MEDIA_ITEMS = 32
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
-_PARTS = ("text", "input_audio", "image_url")
+_PARTS = ("text", "input_audio", "image_url", "video_url")
 
 
 @dataclass(frozen=True)
 class Media:
-    """A sound or a picture, still encoded."""
+    """A sound, a picture or a video, still encoded."""
 
-    kind: Literal["audio", "image"]
+    kind: Literal["audio", "image", "video"]
     data: bytes
     label: str | None  # the format that the caller says it has, such as "wav" or "png"
     field: str  # where in the request it stands, for errors
@@ -48,7 +48,7 @@ def read_turns(messages: list[dict[str, Any]]) -> list[Turn]:
         raise RequestError("`messages` is empty")
     turns = [_turn(message, f"messages[{index}]") for index, message in enumerate(messages)]
     if len(media_in(turns)) > MEDIA_ITEMS:
-        raise RequestError(f"`messages` may hold at most {MEDIA_ITEMS} sounds and pictures")
+        raise RequestError(f"`messages` may hold at most {MEDIA_ITEMS} sounds, pictures and videos")
     return turns
 
 
@@ -91,23 +91,25 @@ def _part(part: Any, field: str) -> str | Media:
         case {"type": "text", "text": str(text)}:
             return text
         case {"type": "input_audio", "input_audio": {"data": str() | bytes() as data} as audio}:
-            return _media("audio", data, audio.get("format"), field)
+            return read_media("audio", data, audio.get("format"), field)
         case {"type": "image_url", "image_url": {"url": str() | bytes() as url} | (str() | bytes() as url)}:
-            return _media("image", url, None, field)
+            return read_media("image", url, None, field)
+        case {"type": "video_url", "video_url": {"url": str() | bytes() as url} | (str() | bytes() as url)}:
+            return read_media("video", url, None, field)
         case {"type": "text"}:
             raise RequestError(f"`{field}` needs `text`")
         case {"type": "input_audio"}:
             raise RequestError(f'`{field}` needs `input_audio`: {{"data": BASE64, "format": "wav"}}')
         case {"type": "image_url"}:
             raise RequestError(f'`{field}` needs `image_url`: {{"url": "data:image/png;base64,..."}}')
-        case {"type": str(kind)} if "video" in kind:
-            raise RequestError(f"`{field}`: video is not supported. Choose from: {', '.join(_PARTS)}.")
+        case {"type": "video_url"}:
+            raise RequestError(f'`{field}` needs `video_url`: {{"url": "data:video/mp4;base64,..."}}')
         case {"type": kind}:
             raise RequestError(f"`{field}.type` cannot be {kind!r}. {suggest(kind, _PARTS)}")
     raise RequestError(f"`{field}` must be an object with a `type`: {', '.join(_PARTS)}")
 
 
-def _media(kind: Literal["audio", "image"], data: str | bytes, label: object, field: str) -> Media:
+def read_media(kind: Literal["audio", "image", "video"], data: str | bytes, label: object, field: str) -> Media:
     too_large = RequestError(f"`{field}` is larger than {MEDIA_BYTES >> 20} MiB")
     if isinstance(data, str):
         if len(data) > MEDIA_BYTES * 3 // 2:
@@ -115,8 +117,8 @@ def _media(kind: Literal["audio", "image"], data: str | bytes, label: object, fi
         if data.startswith("data:"):
             header, _, data = data.removeprefix("data:").partition(",")
             family, _, subtype = header.partition(";")[0].partition("/")
-            if family == "video":
-                raise RequestError(f"`{field}`: video is not supported")
+            if family == "video" != kind:
+                raise RequestError(f"`{field}` is a video: send it as `video_url`")
             label = label or (subtype if family == kind else None)
         elif "://" in data[:16]:
             raise RequestError(f"`{field}`: URLs are not fetched. Send the file's bytes as base64.")

@@ -13,7 +13,7 @@ from PIL.PngImagePlugin import PngImageFile
 from PIL.WebPImagePlugin import WebPImageFile
 
 from .containers import read_int
-from .formats import NO_VIDEO, PICTURES, BadFile, blame_field, identify
+from .formats import AS_VIDEO, PICTURES, BadFile, blame_field, identify
 from .messages import Media
 
 MOST_PIXELS = 40_000_000
@@ -42,7 +42,7 @@ def _read(name: str, data: bytes) -> Image.Image:
     image = _READERS[name](io.BytesIO(data))
     _check_size(*image.size)  # the decoders write no more than this, whatever the rest of the file holds
     if isinstance(image, PngImageFile | WebPImageFile) and image.is_animated:
-        raise BadFile(f"is an animation, and {NO_VIDEO}: send one frame")
+        raise BadFile(f"is an animation: send one frame, or {AS_VIDEO}")
     if name == "PNG":  # stops a silent misread: decoding alone checks neither the checksums nor the end
         PngImageFile(io.BytesIO(data)).verify()
     image.load()

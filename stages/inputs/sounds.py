@@ -11,7 +11,7 @@ from av.stream import Disposition
 
 from ..payloads import Array
 from . import containers
-from .formats import NO_VIDEO, SOUNDS, BadFile, blame_field, identify
+from .formats import AS_VIDEO, SOUNDS, BadFile, blame_field, identify
 from .messages import Media
 
 LOWEST_RATE, HIGHEST_RATE = 4_000, 384_000
@@ -33,23 +33,23 @@ _DECODERS = (
 
 
 def decode_audio(media: Media, sample_rate: int) -> Array:
-    """Float32 mono samples between -1 and 1."""
+    """Float32 mono samples between -1 and 1. Of a video, they are its sound track."""
     with blame_field(media, SOUNDS):
         data = media.data[containers.after_id3(media.data, 0) :]
-        name = identify(data, media.label, SOUNDS)
+        name = identify(data, None if media.kind == "video" else media.label, SOUNDS)
         try:
-            return _read(name, data, sample_rate)
+            return _read(name, data, sample_rate, media.kind == "video")
         except (av.FFmpegError, OSError, ValueError, OverflowError) as error:  # the last three from seeks in the bytes
             cause = error.strerror if isinstance(error, av.FFmpegError) else error
             raise BadFile(f"is a damaged or cut off {name} file ({cause})") from None
 
 
-def _read(name: str, data: bytes, sample_rate: int) -> Array:
+def _read(name: str, data: bytes, sample_rate: int, of_video: bool) -> Array:
     demuxer, whole = _DEMUXERS[name]
     # Opening a file decodes a little of each stream, so without the first list a huge cover picture would be decoded.
     options = {"codec_whitelist": ",".join(_DECODERS), "protocol_whitelist": "none"}
     with av.open(io.BytesIO(whole(data)), "r", demuxer, container_options=options, metadata_errors="replace") as file:
-        stream = _sound_stream(file)
+        stream = _sound_stream(file, of_video)
         if name != "MP3":  # FFmpeg may only guess an MP3's length, and its frames have been counted
             containers.check_length((file.duration or 0) / av.time_base)
         frames = _frames(file, stream, promised=(stream.duration or 0) if name == "FLAC" else 0)
@@ -62,10 +62,10 @@ def _read(name: str, data: bytes, sample_rate: int) -> Array:
     return np.clip(samples, -1, 1, out=samples)
 
 
-def _sound_stream(file: InputContainer) -> av.AudioStream:
+def _sound_stream(file: InputContainer, of_video: bool) -> av.AudioStream:
     covers = Disposition.attached_pic | Disposition.timed_thumbnails
-    if any(not stream.disposition & covers for stream in file.streams.video):
-        raise BadFile(f"is a video, and {NO_VIDEO}: send its sound track alone")
+    if not of_video and any(not stream.disposition & covers for stream in file.streams.video):
+        raise BadFile(f"is a video: send its sound track alone, or {AS_VIDEO}")
     if not file.streams.audio:
         raise BadFile("is empty: it has no sound track")
     stream = file.streams.audio[0]

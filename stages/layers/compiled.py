@@ -69,9 +69,7 @@ class _BoundStep:
 class CompiledDecoder:
     triton = False
 
-    def __init__(
-        self, weights: Weights, config: DecoderConfig, variant: Variant, heads: Sequence[Weights] = ()
-    ) -> None:
+    def __init__(self, weights: Weights, config: DecoderConfig, variant: Variant, heads: Sequence[Tensor] = ()) -> None:
         """Each of `heads` is a linear layer to the vocabulary. A step may run one of them on each row's last output."""
         if config.num_experts:
             raise SetupError(
@@ -99,7 +97,7 @@ class CompiledDecoder:
             hidden = self._all_layers(graph, weights)
             if heads:
                 last = graph.node("Gather", hidden, graph.constant(-1), axis=1)
-                cases = [partial(self._head, graph, head, last) for head in heads]
+                cases = [partial(graph.linear, last, head, None, 8) for head in heads]
                 outputs.append(graph.node("Identity", graph.switch("head", cases), name="logits"))
                 inputs["head"] = (INT64, [])
             self._session = graph.session(inputs, outputs)
@@ -194,9 +192,6 @@ class CompiledDecoder:
         history = [graph.node("Gather", halves, indices) for indices in ("keys", "values")]
         mixed = graph.node("Attention", queries, *history, mask, q_num_heads=heads, kv_num_heads=kv_heads)
         return graph.linear(mixed, *layer.out, layer.bits)
-
-    def _head(self, graph: OnnxGraph, weights: Weights, x: str) -> str:
-        return graph.linear(x, weights.stored("weight", self.config.vocab_size, self.config.hidden_size), None, 8)
 
 
 def _mask(ages: Array, window: int) -> Array:

@@ -56,12 +56,14 @@ class Checkpoint:
     @cached_property
     def files(self) -> dict[str, str]:
         """The file that holds each tensor."""
-        if index := self.json(_INDEX):
+        # CSM's folder also holds the makers' own layout under the usual name.
+        name = str(self.config.get("transformers_weights") or _INDEX)
+        if name.endswith(".json") and (index := self.json(name)):
             if not isinstance(index.get("weight_map"), dict):
-                raise SetupError(f"model '{self.model}': its {_INDEX} has no `weight_map`. Download it again.")
+                raise SetupError(f"model '{self.model}': its {name} has no `weight_map`. Download it again.")
             return dict(index["weight_map"])
-        with self._open(_SINGLE) as file:
-            return dict.fromkeys(file.keys(), _SINGLE)
+        with self._open(name := _SINGLE if name.endswith(".json") else name) as file:
+            return dict.fromkeys(file.keys(), name)
 
     def read(self, name: str) -> Tensor:
         """A view of the file. Its pages leave this process with it."""
@@ -124,6 +126,11 @@ class Weights:
             name = str(self.dtype).removeprefix("torch.")
             raise SetupError(f"`{option}: {quantization}` computes in float32, so it cannot have `dtype: {name}`")
         return replace(self, bits={"none": None, "int8": 8, "int4": 4}[quantization])
+
+    def for_talker(self, options: Any) -> tuple["Weights", "Weights"]:
+        """As a talker's options round them: for the talker itself, and for its code predictor."""
+        talker, own = self.rounded(options.quantization), options.predictor_quantization
+        return talker, self.rounded(own, "predictor_quantization") if own else talker
 
     def __truediv__(self, name: str | int) -> "Weights":
         return replace(self, prefix=f"{self.prefix}{name}.") if name != "" else self

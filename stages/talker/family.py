@@ -1,34 +1,49 @@
 """What a family of speech models gives the talker stage: its prompt, its networks and its code predictor."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import Any, Generic, Protocol, TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, Generic, Literal, TypeVar
 
+import torch
+from cachetools import LRUCache
 from torch import Tensor
 
-from ..contract import Job
-from ..engine.sampler import Sampling, SamplingPlan
+from ..contract import Job, Setup
+from ..engine.sampler import Sampling
+from ..errors import RequestError, suggest
+from ..inputs.references import Reference
 from ..layers.decoder import AnyDecoder
+from ..loading.checkpoint import Weights
 from ..payloads import Array
+from .predictor import CodePredictor
+
+# Speech takes about 0.3 s a token, so this budget stops only a talker that has lost its way.
+_BASE_SECONDS, _TOKEN_SECONDS = 4, 0.96
+_KEPT_VOICES = 1024  # each has at most 30 s of codes, and perhaps a vector
 
 
-class Prefill(Protocol):
+class Prefill(ABC):
     """A talker's prompt. Only its family can embed it."""
 
-    @property
-    def positions(self) -> Array | None:
-        """[length, 3], where they are not 0, 1, 2, ..."""
+    positions: Array | None = None  # [length, 3], where they are not 0, 1, 2, ...
+    # Prompts with the same key begin with the same `shared_length` rows, which the prefix cache then keeps.
+    shared_key: bytes = b""
+    shared_length: int = 0
 
+    @abstractmethod
     def __len__(self) -> int: ...
 
 
 P = TypeVar("P", bound=Prefill)
+T = TypeVar("T")
 
 
 class TalkerInput(ABC, Generic[P]):
-    """What one job's talker reads, built up as its input arrives: a prefill, then one text token for each frame."""
+    """What one job's talker reads, built up as its input arrives: a prefill, and perhaps a text token for each frame."""
 
     closed = False  # all of the text has come
+    context: Array | None = None  # [frames, codebooks] that its speech goes on from. The codec hears them first.
 
     @abstractmethod
     def receive(self, port: str, data: Any) -> None: ...
@@ -43,39 +58,30 @@ class TalkerInput(ABC, Generic[P]):
     @property
     @abstractmethod
     def length(self) -> int:
-        """The tokens of text so far."""
+        """The tokens to be said, so far. A reference's transcript does not count."""
 
-    @abstractmethod
     def text_for(self, frame: int) -> int | None:
         """The token that is added to this frame when it is fed back. None if it has not come yet."""
-
-
-class Predictor(Protocol):
-    """Multi-token prediction (MTP): the code predictor fills in a frame's other codebooks."""
-
-    codebooks: int
-    vocabulary: int
-
-    def __call__(self, hidden: Tensor, first: Tensor, plan: SamplingPlan, settings: Tensor, keys: Tensor) -> Tensor:
-        """Whole frames, [rows, codebooks], from the talker's hidden states and the first codes."""
-
-    def embed(self, codes: Tensor) -> Tensor:
-        """The talker's input for each frame of [frames, codebooks], without its text."""
+        return 0
 
 
 class TalkerFamily(ABC, Generic[P]):
-    """It is built from the stage's `Weights` and `Setup`."""
+    """`embed_text` and `logits` run in every step. They may read no value back, so that a GPU can replay them."""
 
     decoder: AnyDecoder
-    predictor: Predictor
+    predictor: CodePredictor
+    frame_seconds: float
     sampling: Sampling  # the defaults for a frame's first code
     predictor_sampling: Sampling
-    end_code: int
-    special_codes: range  # of these, only the end code may be sampled
-    fewest_frames: int
-    frame_seconds: float
-    voices: Sequence[str]
-    asks: Mapping[str, Any]  # as `Stage.asks`
+    end_code: int | None = None
+    special_codes: range = range(0)  # of these, only the end code may be sampled
+    fewest_frames: int = 0  # before the end code
+    voices: Sequence[str] = ()
+    takes_reference = False
+    asks: Mapping[str, Any] = {}  # as `Stage.asks`
+
+    @abstractmethod
+    def __init__(self, weights: Weights, setup: Setup) -> None: ...
 
     @abstractmethod
     def new_input(self, job: Job) -> TalkerInput[P]:
@@ -86,11 +92,43 @@ class TalkerFamily(ABC, Generic[P]):
         """To warm up with."""
 
     @abstractmethod
-    def embed_prefill(self, prefill: P, start: int, end: int) -> Tensor: ...
-
-    @abstractmethod
-    def embed_text(self, ids: Tensor) -> Tensor: ...
+    def embed_prefill(self, prefill: P, start: int, end: int) -> Tensor:
+        """[end - start, width]"""
 
     @abstractmethod
     def logits(self, hidden: Tensor) -> Tensor:
         """Of a frame's first code."""
+
+    def embed_text(self, ids: Tensor) -> Tensor:
+        """What the tokens of `TalkerInput.text_for` add to their frames."""
+        return torch.zeros((), dtype=self.decoder.dtype, device=self.decoder.device)
+
+    def ending(self, frame: Sequence[int]) -> Literal["before", "after"] | None:
+        """For a model that ends by a whole frame, and not by `end_code`: whether speech ends before it or after it."""
+        return None
+
+    def frame_budget(self, tokens: int) -> int:
+        """The most frames for so many tokens of text, where a request sets no `max_frames`."""
+        return round((_BASE_SECONDS + _TOKEN_SECONDS * tokens) / self.frame_seconds)
+
+    def encoded(self, reference: Reference, encode: Callable[[Reference], T]) -> T:
+        """`encode(reference)`, computed once for each content."""
+        if reference.digest not in self._encoded:
+            with torch.inference_mode():
+                self._encoded[reference.digest] = encode(reference)
+        voice: T = self._encoded[reference.digest]
+        return voice
+
+    @cached_property
+    def _encoded(self) -> LRUCache[bytes, Any]:
+        return LRUCache(_KEPT_VOICES)
+
+
+def choose(field: str, given: str | None, choices: Iterable[str]) -> str:
+    """A request's choice, in any letter case. The first is the default."""
+    names = {name.lower(): name for name in choices}
+    if given and given.strip().lower() not in names:
+        hint = suggest(given, names)
+        everything = "" if hint.startswith("Choose") else f" Choose from: {', '.join(names)}."
+        raise RequestError(f"there is no `{field}` '{given}'. {hint}{everything}")
+    return names[given.strip().lower()] if given else next(iter(names.values()))

@@ -57,6 +57,10 @@ class TalkerSequence(sequence.Sequence):
     def awaits_first(self) -> bool:
         return not self.frames
 
+    def fingerprint(self, start: int, end: int) -> bytes | None:
+        shared = self.prefill.shared_key + repr(self.job.request.cache_salt).encode()
+        return shared if end <= self.prefill.shared_length else None
+
     def preempted(self) -> None:
         self.dropped = max(len(self.tokens), self.dropped)
         del self.tokens[len(self.frames) :]  # the same draw makes that code again
@@ -73,7 +77,7 @@ class TalkerModel(Model[TalkerSequence]):
         config, device, dtype = family.decoder.config, family.decoder.device, family.decoder.dtype
         width, size, slots = config.hidden_size, config.vocab_size, options.max_batch
         ids = torch.arange(size, device=device)
-        self._is_end = ids == family.end_code
+        self._is_end = ids == (-1 if family.end_code is None else family.end_code)
         self._is_special = (ids >= family.special_codes.start) & (ids < family.special_codes.stop)
         # By slot, with a last row for padding: the first codes so far, and what the next decode step starts from.
         self._seen = torch.zeros(slots + 1, size, dtype=torch.bool, device=device)
@@ -173,8 +177,9 @@ class TalkerModel(Model[TalkerSequence]):
         return frames
 
     def _send(self, each: TalkerSequence, frame: list[int]) -> None:
-        each.frames.append(np.array(frame, np.int64))
-        each.fresh_frame = frame
-        each.on_frame(each)
-        if len(each.frames) >= each.limit():
-            each.reason, each.finished = "length", True
+        if (ending := self._family.ending(frame)) != "before":
+            each.frames.append(np.array(frame, np.int64))
+            each.fresh_frame = frame
+            each.on_frame(each)
+        if ending or len(each.frames) >= each.limit():
+            each.reason, each.finished = "stop" if ending else "length", True

@@ -12,6 +12,7 @@ from ..contract import Gauges, Job, Setup
 from ..engine.cores import Cores
 from ..engine.engine import Engine
 from ..engine.memory import MemoryShare
+from ..errors import CANNOT_CLONE, RequestError
 from ..loading.checkpoint import Weights
 from ..payloads import Audio, Frames
 from ..registry import find_family
@@ -19,8 +20,6 @@ from .family import Prefill, TalkerFamily, TalkerInput
 from .model import TalkerModel, TalkerSequence
 from .stage import Talker
 
-# Speech takes 3 or 4 frames a token, so this budget stops only a talker that has lost its way.
-BASE_FRAMES, FRAMES_PER_TOKEN = 50, 12
 # Of frames that have not been delivered, no more count as slack: a codec may be holding them for a chunk of fixed size.
 _TRUSTED_SECONDS = 1
 
@@ -48,13 +47,19 @@ class NativeTalker(Talker):
     def voices(self) -> Sequence[str]:
         return self._family.voices
 
+    def takes_reference(self) -> bool:
+        return self._family.takes_reference
+
     def gauges(self) -> Gauges:
         return self.engine.gauges()
 
     def add(self, job: Job) -> None:
-        self._inputs[job] = self._family.new_input(job)
-        for piece in job.journal:
-            job.emit("frames", piece)
+        if job.request.reference and not self._family.takes_reference:
+            raise RequestError(CANNOT_CLONE)
+        with self._cores.step():  # it may encode a clip
+            given = self._inputs[job] = self._family.new_input(job)
+        for index, piece in enumerate(job.journal):
+            job.emit("frames", piece if index else Frames(piece.codes, given.context))
 
     def receive(self, job: Job, port: str, data: Any) -> None:
         self._inputs[job].receive(port, data)
@@ -79,7 +84,9 @@ class NativeTalker(Talker):
             if np.isfinite(samples).all():  # or it is left to the codec, which says what went wrong
                 sequence.job.emit("first_audio", Audio(samples, self._vocoder.sample_rate))
         for row in rows or ():
-            if row.sequence.reason:
+            if row.sequence.reason and not row.sequence.frames:
+                self._say_nothing(row.sequence.job)
+            elif row.sequence.reason:
                 row.sequence.job.finish(row.sequence.reason)
         return rows is not None
 
@@ -89,11 +96,16 @@ class NativeTalker(Talker):
             self._sequences[job] = self._sequence(job, given, prefill)
             self.engine.scheduler.add(self._sequences[job])
         if sequence := self._sequences.get(job):
-            if len(sequence.frames) >= sequence.limit():  # the journal held it all
+            if job.journal and self._family.ending(job.journal[-1].codes[-1]):  # the journal held it all
+                job.finish()
+            elif len(sequence.frames) >= sequence.limit():
                 job.finish("length")
         elif given.closed and not given.length:
-            job.emit("frames", Frames(np.zeros((0, self._family.predictor.codebooks), np.int64)))
-            job.finish()
+            self._say_nothing(job)
+
+    def _say_nothing(self, job: Job) -> None:
+        job.emit("frames", Frames(np.zeros((0, self._family.predictor.codebooks), np.int64)))
+        job.finish()
 
     def _sequence(self, job: Job, given: TalkerInput[Any], prefill: Prefill) -> TalkerSequence:
         params, asked = structs.asdict(job.params), job.params.max_frames
@@ -110,9 +122,7 @@ class NativeTalker(Talker):
             prefill=prefill,
             text_for=given.text_for,
             # While text is still coming each frame takes a token, so the budget cannot be reached early.
-            limit=lambda: (
-                room if asked or not given.closed else min(room, BASE_FRAMES + FRAMES_PER_TOKEN * given.length)
-            ),
+            limit=lambda: room if asked or not given.closed else min(room, self._family.frame_budget(given.length)),
             on_frame=self._send_frame,
             sampling=sampling,
             predictor_sampling=(replace(defaults, temperature=0) if sampling.greedy else defaults).overridden(
@@ -127,6 +137,8 @@ class NativeTalker(Talker):
                 len(sequence.frames) * self._family.frame_seconds, playback.delivered + _TRUSTED_SECONDS
             )
         sequence.job.record(piece)
-        sequence.job.emit("frames", piece)
-        if self._vocoder and len(sequence.frames) == 1 and "first_audio" in sequence.job.wanted:
+        context = self._inputs[sequence.job].context if len(sequence.frames) == 1 else None
+        sequence.job.emit("frames", Frames(piece.codes, context))
+        # After a context, only the codec has the state that the first frame needs.
+        if self._vocoder and len(sequence.frames) == 1 and context is None and "first_audio" in sequence.job.wanted:
             self._first_frames.append(sequence)

@@ -116,6 +116,9 @@ def _message(turn: Turn) -> dict[str, Any]:
 def _part(part: str | Media) -> dict[str, Any]:
     if isinstance(part, str):
         return {"type": "text", "text": part}
+    if part.kind == "video":
+        url = f"data:video/{part.label or 'mp4'};base64,{base64.b64encode(part.data).decode()}"
+        return {"type": "video_url", "video_url": {"url": url}}
     formats = SOUNDS if part.kind == "audio" else PICTURES
     with blame_field(part, formats):
         format, data = identify(part.data, part.label, formats).lower(), base64.b64encode(part.data).decode()

@@ -72,7 +72,8 @@ def native_variant(checkpoint: Checkpoint) -> Variant:
     if (variant := family_of(checkpoint).variant) is None:
         native = ", ".join(name for name, family in known_families().items() if family.variant)
         raise SetupError(
-            f"model '{checkpoint.model}' is of type '{checkpoint.model_type}'. The native thinker runs: {native}."
+            f"model '{checkpoint.model}' is of type '{checkpoint.model_type}'. The native thinker runs: {native}. "
+            "For any other, set `engine: vllm`, or serve it elsewhere and set `engine: openai`."
         )
     return variant
 

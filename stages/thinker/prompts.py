@@ -26,6 +26,7 @@ class RawPrompt:
     media: list[Media] = field(default_factory=list)
     embeds: Tensor | None = None  # [length, width], in place of ids
     calls: CallReader | None = None  # if it offers tools
+    hears_videos: bool = True
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,9 @@ class InputProcessor:
         thinking = False if tools.forced and self._has_thinking_switch else self._thinking(job)
         ids = tokenizer.chat([_message(turn) for turn in turns], thinking, tools.offered)
         calls = CallReader(job, tokenizer, tools.forced, self._vocabulary) if tools.offered else None
-        return RawPrompt(ids + (calls.opening if calls else []), media, calls=calls)
+        return RawPrompt(
+            ids + (calls.opening if calls else []), media, calls=calls, hears_videos=job.params.use_audio_in_video
+        )
 
     def _thinking(self, job: Job) -> bool | None:
         if not self._has_thinking_switch:

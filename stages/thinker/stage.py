@@ -46,6 +46,7 @@ class ThinkerParams(SamplingParams, frozen=True):
     ignore_eos: bool = False
     logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
     system: str | None = None
+    use_audio_in_video: bool = True
     lora: str | None = None
     thinking: bool | None = None  # None: off where a talker reads the reply, else the chat template's default
 

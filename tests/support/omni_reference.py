@@ -13,6 +13,7 @@ import transformers
 from PIL import Image
 
 from support.tiny_omni import TEMPLATE
+from support.videos import makers_patches, sound_track
 
 
 def sound(seconds, pitch=300):
@@ -71,9 +72,10 @@ def model_of(checkpoint):
     return model.requires_grad_(False)
 
 
-def _inputs(checkpoint, messages):
+def _inputs(checkpoint, messages, hears_videos):
     """The processor's work, from its parts: the whole of it needs torchvision."""
-    sounds, pictures, chat = [], [], []
+    sounds, pictures, videos, chat = [], [], [], []
+    tracks = []  # of the sounds, the indices of those that are videos'
     for message in messages:
         chat.append({"role": message["role"], "content": []})
         for part in message["content"]:
@@ -82,7 +84,14 @@ def _inputs(checkpoint, messages):
                     sounds.append(np.frombuffer(file.readframes(file.getnframes()), "<i2") / np.float32(32768))
             elif part["type"] == "image_url":
                 pictures.append(Image.open(io.BytesIO(base64.b64decode(part["image_url"]["url"].split(",")[1]))))
-            kind = {"input_audio": "audio", "image_url": "image"}.get(part["type"])
+            elif part["type"] == "video_url":
+                videos.append(
+                    makers_patches(checkpoint, data := base64.b64decode(part["video_url"]["url"].split(",")[1]))
+                )
+                if hears_videos:
+                    tracks.append(len(sounds))
+                    sounds.append(sound_track(data))
+            kind = {"input_audio": "audio", "image_url": "image", "video_url": "video"}.get(part["type"])
             chat[-1]["content"].append({"type": kind} if kind else part)
     tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint)
     text = tokenizer.apply_chat_template(chat, chat_template=TEMPLATE, tokenize=False, add_generation_prompt=True)
@@ -97,15 +106,30 @@ def _inputs(checkpoint, messages):
     if pictures:
         inputs |= transformers.Qwen2VLImageProcessorPil.from_pretrained(checkpoint)(pictures, return_tensors="pt").data
         lengths["<|image_pad|>"] = (inputs["image_grid_thw"].prod(1) // 4).tolist()
+    mixes = []
+    if videos:
+        patches, grids, seconds = zip(*videos, strict=True)
+        inputs |= {"pixel_values_videos": torch.cat(patches), "video_grid_thw": torch.tensor(grids)}
+        inputs |= {"video_second_per_grid": torch.tensor(seconds), "use_audio_in_video": hears_videos}
+        heard = [lengths["<|audio_pad|>"].pop(at) for at in reversed(tracks)][::-1] or [0] * len(videos)
+        for (pairs, rows, columns), pair_seconds, count in zip(grids, seconds, heard, strict=True):
+            times = [(pair * pair_seconds * 13, 0, "<|video_pad|>") for pair in range(pairs)] * (rows * columns // 4)
+            mix = "".join(mark for *_, mark in sorted(times + [(at, 1, "<|audio_pad|>") for at in range(count)]))
+            mixes.append(f"<|audio_start|>{mix}<|audio_end|>" if count else mix)
     for mark, counts in lengths.items():
         first, *rest = text.split(mark)
         text = first + "".join(mark * count + piece for count, piece in zip(counts, rest, strict=True))
-    ids = torch.tensor([tokenizer.encode(text)])
+    first, *rest = text.split("<|video_pad|>")
+    ids = torch.tensor([tokenizer.encode(first + "".join(map("".join, zip(mixes, rest, strict=True))))])
     return {"input_ids": ids, "attention_mask": torch.ones_like(ids), **inputs}
 
 
-def generate(checkpoint, request, **settings):
-    model, inputs, params = model_of(checkpoint), _inputs(checkpoint, request["messages"]), request["params"]
+def generate(checkpoint, request, hears_videos=False, **settings):
+    model, inputs, params = (
+        model_of(checkpoint),
+        _inputs(checkpoint, request["messages"], hears_videos),
+        request["params"],
+    )
     seen = []
     hook = model.code2wav.register_forward_pre_hook(lambda _, arguments: seen.append(arguments[0]))
     defaults = {

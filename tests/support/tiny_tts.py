@@ -13,6 +13,7 @@ import torch
 from safetensors.torch import save_file
 
 from support.random_weights import CODEC_IDS, write_tokenizer
+from support.tiny_csm import clip
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 AUDIO_STRIDE = 53  # the fixtures keep one sample in so many; it is prime, so every phase of each upsampler is seen
@@ -45,17 +46,39 @@ REQUESTS = {
     "0b6": {"plain": _request("River stone."), "instructed": _request("Garden.", instructions="Whisper it.")},
 }
 
+
+def _cloned(text, seconds, transcript, **params):
+    return _request(text, None, **params) | {"reference": {"audio": clip(seconds), "text": transcript}}
+
+
+# By the kind of checkpoint, each in the 1.7B layout. No clip is a whole count of frames.
+OTHER_VOICES = {
+    "base": {
+        "x-vector": _cloned("River stone.", 1.1, None),
+        "x-vector, stream": _cloned("River stone.", 1.3, None, text_mode="stream", language="auto"),
+        "whole": _cloned("Amber.", 1.3, "Seven clouds."),
+        "stream, shorter than the clip": _cloned("Go on.", 1.7, "Hi.", text_mode="stream"),
+        "stream, longer than the clip": _cloned("It is up to you, as ever.", 1.1, "Well now.", text_mode="stream"),
+        "past Mimi's window": _cloned("Paper.", 10.9, "A long one."),
+    },
+    "voice_design": {
+        "whole": _request("Garden.", None, instructions="An old man."),
+        "stream": _request("Garden path.", None, "auto", "A child.", text_mode="stream"),
+    },
+}
+
 LONG = np.random.RandomState(0).randint(0, 2048, (80, 16))  # more frames than the codec's attention sees at once
 
 
-def tts_config(ids, size):
+def tts_config(ids, size, kind="custom_voice"):
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32, "rope_theta": 1e6}
     predictor = {"vocab_size": 2048, "hidden_size": 48 if size == "1b7" else 64, "intermediate_size": 80}
     return {
         "model_type": "qwen3_tts",
         "tokenizer_type": "qwen3_tts_tokenizer_12hz",
         "tts_model_size": size,
-        "tts_model_type": "custom_voice",
+        "tts_model_type": kind,
+        **({"speaker_encoder_config": SPEAKER_CONFIG} if kind == "base" else {}),
         "assistant_token_id": ids["assistant"],
         "im_start_token_id": ids["<|im_start|>"],
         "im_end_token_id": ids["<|im_end|>"],
@@ -74,7 +97,7 @@ def tts_config(ids, size):
             "text_vocab_size": 512,
             "text_hidden_size": 80,
             "rope_scaling": {"rope_type": "default", "interleaved": True, "mrope_section": [6, 5, 5]},
-            "spk_id": {"ryan": 3061, "eric": 2875},
+            "spk_id": {"ryan": 3061, "eric": 2875} if kind == "custom_voice" else {},
             "spk_is_dialect": {"ryan": False, "eric": "sichuan_dialect"},
             "codec_language_id": {"english": 2050, "chinese": 2055, "sichuan_dialect": 2062},
             "code_predictor_config": {**heads, **predictor, "num_code_groups": 16, "num_hidden_layers": 1},
@@ -82,6 +105,12 @@ def tts_config(ids, size):
     }
 
 
+SPEAKER_CONFIG = {
+    "enc_dim": 64,
+    "enc_channels": [16, 16, 16, 16, 48],
+    "enc_attention_channels": 8,
+    "enc_se_channels": 8,
+}
 CODEC_CONFIG = {
     "model_type": "qwen3_tts_tokenizer_12hz",
     "encoder_valid_num_quantizers": 16,
@@ -89,7 +118,18 @@ CODEC_CONFIG = {
     "output_sample_rate": 24000,
     "decode_upsample_rate": 1920,
     "encode_downsample_rate": 1920,
-    "encoder_config": {"hidden_size": 16, "num_filters": 2, "num_hidden_layers": 1, "upsample_groups": 16},
+    "encoder_config": {
+        "hidden_size": 16,
+        "num_filters": 2,
+        "num_hidden_layers": 1,
+        "upsample_groups": 16,
+        "intermediate_size": 24,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 2,
+        "codebook_dim": 8,
+        "vector_quantization_hidden_dimension": 8,
+        "num_quantizers": 18,
+    },
     "decoder_config": {
         "codebook_size": 2048,
         "codebook_dim": 32,
@@ -120,17 +160,21 @@ def _tensors(part):
     return tensors
 
 
-def make_tts(out, size="1b7", eos_gain=1.2):
+def make_tts(out, size="1b7", eos_gain=1.2, kind="custom_voice"):
     """`eos_gain` scales the end code's row. At 0 the talker never stops by itself."""
     ids = write_tokenizer(out, "Qwen3TTSProcessor")
-    talker = _tensors(size)
+    talker = _tensors(size) | (_tensors("speaker") if kind == "base" else {})
     talker["talker.codec_head.weight"][CODEC_IDS["codec_eos_token_id"]] *= eos_gain
     (out / "speech_tokenizer").mkdir(exist_ok=True)
     save_file({name: value.bfloat16() for name, value in talker.items()}, out / "model.safetensors", {"format": "pt"})
-    save_file(_tensors("codec"), out / "speech_tokenizer/model.safetensors", {"format": "pt"})
+    save_file(
+        _tensors("codec") | (_tensors("clip") if kind == "base" else {}),
+        out / "speech_tokenizer/model.safetensors",
+        {"format": "pt"},
+    )
     sampling = {"top_k": 50, "top_p": 1.0, "temperature": 0.9}
     files = {
-        "config.json": tts_config(ids, size),
+        "config.json": tts_config(ids, size, kind),
         "generation_config.json": {"do_sample": True, "subtalker_dosample": True, "repetition_penalty": 1.05}
         | sampling
         | {f"subtalker_{name}": value for name, value in sampling.items()},

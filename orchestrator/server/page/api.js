@@ -19,7 +19,8 @@ function lost(error) {
 }
 
 export function request(path, options = {}) {
-  const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
+  const headers = { ...(!(options.body instanceof FormData) && { "Content-Type": "application/json" }) };
+  if (key) headers.Authorization = `Bearer ${key}`;
   return fetch(`.${path}`, { ...options, headers }).catch(lost); // relative, so that it works under a proxy's prefix
 }
 

@@ -8,7 +8,8 @@ import { ROUTES } from "./routes.js";
 import { readSound, record } from "./sounds.js";
 import { showTimeline } from "./timeline.js";
 import { Turn, clearTurns, stopTurns } from "./turns.js";
-import { add, byId, complain, showSnippet, showStages } from "./view.js";
+import { byId, complain, showSnippet, showStages } from "./view.js";
+import { offerCloning, showVoices } from "./voices.js";
 
 const PROBE_EVERY = 1000; // milliseconds
 
@@ -134,10 +135,7 @@ function adopt(served) {
   if (another) history.keep([]);
   byId("name").textContent = model.id;
   byId("hint").textContent = route?.hint ?? "This graph serves no route. The server's log says why.";
-  const chosen = byId("voice").value;
-  byId("voice").replaceChildren();
-  for (const name of model.voices) add(byId("voice"), "option", "", name).selected = name === chosen;
-  byId("voice-label").hidden = !model.voices.length;
+  showVoices(model);
   byId("record").hidden = !(kind === "chat" && model.takes_sound);
   byId("call").hidden = !model.takes_calls;
   if (byId("record").hidden) cancelRecording();
@@ -221,5 +219,9 @@ byId("record").onclick = toggleRecording;
 byId("call").onclick = toggleCall;
 byId("cancel").onclick = cancelRecording;
 addEventListener("keydown", (event) => event.key === "Escape" && (recording ? cancelRecording() : stopTurns()));
+offerCloning(async (name) => {
+  await showVoices(model, name);
+  if (!call) send({ text: prompt.value.trim() || "Hello! This is how I sound." });
+});
 
 watch();

@@ -21,12 +21,12 @@ export async function openMicrophone(audio = true) {
 }
 
 // Starts to record. It calls `onfull` when the recording is as long as it may be.
-export async function record(onfull) {
+export async function record(onfull, seconds = LONGEST_RECORDING) {
   const microphone = await openMicrophone();
   const recorder = new MediaRecorder(microphone);
   const recorded = new Promise((resolve) => (recorder.ondataavailable = (event) => resolve(event.data)));
   recorder.start();
-  const timer = setTimeout(onfull, LONGEST_RECORDING * 1000);
+  const timer = setTimeout(onfull, seconds * 1000);
 
   function cancel() {
     clearTimeout(timer);
@@ -34,10 +34,10 @@ export async function record(onfull) {
     for (const track of microphone.getTracks()) track.stop();
   }
 
-  async function finish() {
+  function blob() {
     cancel();
-    return readSound(await recorded, "A recording");
+    return recorded;
   }
 
-  return { cancel, finish };
+  return { cancel, blob, finish: async () => readSound(await blob(), "A recording") };
 }

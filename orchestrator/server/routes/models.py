@@ -1,4 +1,4 @@
-"""GET /v1/models, /v1/audio/models and /v1/audio/voices: what the graph is, and what it takes."""
+"""GET /v1/models and /v1/audio/models: what the graph is, and what it takes."""
 
 from typing import Any
 
@@ -17,6 +17,8 @@ def describe(capabilities: Capabilities, created: int) -> dict[str, Any]:
         "takes_sound": capabilities.takes_sound,
         "takes_calls": REALTIME in capabilities.routes and capabilities.answers and capabilities.takes_sound,
         "takes_tools": capabilities.takes_tools,
+        "takes_reference": capabilities.takes_reference,
+        "stores_voices": capabilities.takes_reference and capabilities.graph.voice_folder is not None,
         "speaks": bool(capabilities.audio),
         "word_timestamps": bool(capabilities.words),
         "extra_outputs": capabilities.other_texts,
@@ -24,13 +26,5 @@ def describe(capabilities: Capabilities, created: int) -> dict[str, Any]:
 
 
 def speech_models(capabilities: Capabilities) -> dict[str, Any]:
-    return {"models": _menu([capabilities.name] if SPEECH in capabilities.routes else [])}
-
-
-def voices(capabilities: Capabilities) -> dict[str, Any]:
-    return {"voices": _menu([*capabilities.voices, *capabilities.graph.serve.voices])}
-
-
-def _menu(names: list[str]) -> list[dict[str, str]]:
-    """Open WebUI reads both keys."""
-    return [{"id": name, "name": name} for name in dict.fromkeys(names)]
+    name = capabilities.name  # Open WebUI reads both keys
+    return {"models": [{"id": name, "name": name}] if SPEECH in capabilities.routes else []}

@@ -9,6 +9,7 @@ import msgspec
 from ...audio_encoding import MEDIA_TYPES, AudioEncoder
 from ...results import Event
 from ...stages import Word
+from ...stages.errors import CANNOT_CLONE
 from ..api_errors import ApiError
 from ..capabilities import SPEECH, Capabilities, check_rate
 from ..response import JSON, SSE, GraphResponse, Pieces, event, new_id
@@ -28,7 +29,7 @@ def speak(service: Service, body: SpeechBody) -> GraphResponse:
     request = {
         "id": id,
         "text": body.input,
-        "voice": capabilities.voice(voice_name(body.voice), "voice"),
+        **_voice(capabilities, body),
         "language": body.language,
         "instructions": body.instructions or None,
         "seed": body.unsigned_seed,
@@ -42,6 +43,18 @@ def speak(service: Service, body: SpeechBody) -> GraphResponse:
     warnings: list[str] = []
     pieces, media_type = _audio(service, request, body, warnings), MEDIA_TYPES[body.response_format]
     return GraphResponse(service, id, pieces, media_type, whole=not body.stream, warnings=warnings)
+
+
+def _voice(capabilities: Capabilities, body: SpeechBody) -> dict[str, Any]:
+    clips = [{"audio": each.audio_path, "text": each.text, "speaker": each.speaker} for each in body.references]
+    if body.ref_audio:
+        clips.append({"audio": body.ref_audio, "text": None if body.x_vector_only_mode else body.ref_text})
+    if not (clips and capabilities.takes_reference):
+        if clips:
+            raise ApiError(CANNOT_CLONE, "ref_audio")
+        return {"voice": capabilities.voice(voice_name(body.voice), "voice")}
+    # Clients must send some voice, so beside a clip an unknown one is only a label.
+    return {"voice": capabilities.own_voice(voice_name(body.voice)), "reference": clips if len(clips) > 1 else clips[0]}
 
 
 def check_input(capabilities: Capabilities, text: str, field: str) -> None:

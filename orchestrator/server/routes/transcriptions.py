@@ -6,7 +6,6 @@ from typing import Any, Literal
 
 import msgspec
 from pydantic import Field
-from starlette.datastructures import UploadFile
 from starlette.requests import Request
 
 from ...conversation.history import sound_part
@@ -14,7 +13,7 @@ from ...stages import RequestError
 from ...stages.payloads import Phrase, Transcription
 from ...subtitles import format_subtitles
 from ..api_errors import ApiError
-from ..bodies import validated
+from ..bodies import form_schema, read_form, validated
 from ..capabilities import TRANSCRIPTIONS
 from ..response import JSON, SSE, GraphResponse, Pieces, event, new_id
 from ..schemas import Body, Name
@@ -22,7 +21,6 @@ from ..service import Service
 
 TEXT = "text/plain; charset=utf-8"
 
-_MOST_FIELDS = 256
 _PLAIN = ("json", "text")
 
 
@@ -34,21 +32,15 @@ class TranscriptionForm(Body):
     timestamp_granularities: list[Literal["word", "segment"]] = ["segment"]
 
 
-def form_schema() -> dict[str, Any]:
-    schema: dict[str, Any] = TranscriptionForm.model_json_schema() | {"required": ["file"]}
-    schema["properties"]["file"] = {"type": "string", "format": "binary"}
-    return {"requestBody": {"required": True, "content": {"multipart/form-data": {"schema": schema}}}}
+OPENAPI = form_schema(TranscriptionForm, "file")
 
 
 async def transcribe(service: Service, http: Request) -> GraphResponse:
     capabilities = service.capabilities
     capabilities.require(TRANSCRIPTIONS)
-    async with http.form(max_files=1, max_fields=_MOST_FIELDS) as given:
-        if not isinstance(file := given.get("file"), UploadFile):
-            raise ApiError("the body must be multipart/form-data, with the sound as a file in the field `file`", "file")
-        sound = await file.read()
-        fields: dict[str, Any] = {name: value for name, value in given.items() if value}
-        granularities = [*given.getlist("timestamp_granularities[]"), *given.getlist("timestamp_granularities")]
+    sound, given = await read_form(http, "file")
+    fields: dict[str, Any] = dict(given)
+    granularities = [value for name, value in given if name.removesuffix("[]") == "timestamp_granularities"]
     fields |= {"timestamp_granularities": granularities or None, "stream": str(fields.get("stream", "false")).lower()}
     form, id = validated(fields, TranscriptionForm), new_id()
     if form.stream == "true" and form.response_format not in _PLAIN:

@@ -9,6 +9,7 @@ import numpy as np
 from msgspec import Meta
 
 from ...contract import Job, Role, Setup
+from ...errors import CANNOT_CLONE, RequestError
 from ...payloads import Word
 from ...text import words as text
 from ...text.clauses import Clause, Clauses
@@ -79,6 +80,8 @@ class PiperTalker(TextJobs):
         return self._voices.names
 
     def add(self, job: Job) -> None:
+        if job.request.reference:
+            raise RequestError(CANNOT_CLONE)
         voice, speaker = self._voices.choose(job.request)
         self.open(job, find_locale(voice.locale))
         self._utterances[job] = Utterance(voice, speaker, Clauses(job.params.first_words))

@@ -4,10 +4,8 @@ from dataclasses import dataclass, replace
 
 from msgspec import Struct
 
-from ...engine.sampler import Sampling
-from ...errors import SetupError
-from ...layers.config import DecoderConfig
-from ...loading.checkpoint import Checkpoint
+from ... import SetupError
+from ...kit import Checkpoint, DecoderConfig, Sampling
 
 OMNI, TTS = "qwen3_omni_moe", "qwen3_tts"
 FRAME_SECONDS = 0.08
@@ -50,6 +48,7 @@ class TalkerConfig(Struct):
 @dataclass(frozen=True)
 class SpeechConfig:
     is_omni: bool
+    kind: str | None  # Qwen3-TTS's: custom_voice, base or voice_design
     ids: TextIds
     talker: TalkerConfig
     decoder: DecoderConfig
@@ -62,23 +61,22 @@ class SpeechConfig:
     predictor_sampling: Sampling
 
 
-def check_family(checkpoint: Checkpoint) -> str:
+def check_checkpoint(checkpoint: Checkpoint) -> str:
     name, config = f"model '{checkpoint.model}'", checkpoint.config
     if checkpoint.model_type == OMNI and not config.get("enable_audio_output", True):
         raise SetupError(f"{name} has no talker. Use Qwen3-Omni's Instruct checkpoint, not Thinking or Captioner.")
     if checkpoint.model_type == TTS:
         kind, tokenizer = config.get("tts_model_type"), config.get("tokenizer_type")
-        if kind != "custom_voice" or tokenizer != "qwen3_tts_tokenizer_12hz":
-            known = {"base": "a Base (voice cloning)", "voice_design": "a VoiceDesign"}
+        if kind not in ("custom_voice", "base", "voice_design") or tokenizer != "qwen3_tts_tokenizer_12hz":
             raise SetupError(
-                f"{name} is {known.get(str(kind), f'a {kind} ({tokenizer})')} checkpoint, which is not supported. "
-                "Use a 12Hz CustomVoice one, such as Qwen/Qwen3-TTS-12Hz-0.6B-CustomVoice."
+                f"{name} is a {kind} ({tokenizer}) checkpoint, which is not supported. "
+                "Use a 12Hz one, such as Qwen/Qwen3-TTS-12Hz-0.6B-CustomVoice."
             )
     return checkpoint.model_type
 
 
 def read_config(checkpoint: Checkpoint) -> SpeechConfig:
-    is_omni = check_family(checkpoint) == OMNI
+    is_omni = check_checkpoint(checkpoint) == OMNI
     talker = checkpoint.section("talker_config", TalkerConfig)
     decoder = checkpoint.section("talker_config.text_config" if is_omni else "talker_config", DecoderConfig)
     sampling = Sampling(temperature=0.9, top_k=50, repetition_penalty=1.05)
@@ -97,6 +95,7 @@ def read_config(checkpoint: Checkpoint) -> SpeechConfig:
             predictor_sampling = replace(predictor_sampling, temperature=0)
     return SpeechConfig(
         is_omni=is_omni,
+        kind=checkpoint.config.get("tts_model_type"),
         ids=checkpoint.section("", TextIds),
         talker=talker,
         decoder=decoder,

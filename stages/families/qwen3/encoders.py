@@ -1,6 +1,7 @@
-"""Qwen3-Omni's audio and image encoders, from transformers, and the place of their output in a prompt."""
+"""Qwen3-Omni's audio and vision encoders, from transformers, and the place of their output in a prompt."""
 
 import hashlib
+import math
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -8,13 +9,16 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ...errors import RequestError
 from ...inputs.messages import Media
+from ...inputs.videos import Video
 from ...loading.checkpoint import Weights
 from ...payloads import Array, Prompt
 from ...thinker.prompts import PromptEmbeds, RawPrompt
+from .video import Frames, interleaved, patches_of, sample_frames
 
 _CACHE_BYTES = 256 << 20
 _SHORTEST_SOUND = 400  # samples: one window of the spectrogram
@@ -22,13 +26,14 @@ _SHORTEST_SOUND = 400  # samples: one window of the spectrogram
 
 @dataclass(frozen=True)
 class _Item:
-    """A sound or a picture, as its encoder takes it."""
+    """A sound, a picture or a video, as its encoder takes it."""
 
     kind: str
     values: Tensor
     length: int  # its positions in the prompt
     digest: bytes
     grid: tuple[int, int] | None = None  # a picture's rows and columns of positions
+    frames: Frames | None = None  # a video's
 
 
 class OmniEncoders:
@@ -40,6 +45,8 @@ class OmniEncoders:
         logging.set_verbosity_error()  # type: ignore[no-untyped-call]
         config, self._weights = weights.checkpoint.config["thinker_config"], weights
         self._placeholders = {config["audio_token_id"]: "audio", config["image_token_id"]: "image"}
+        self._placeholders[config["video_token_id"]] = "video"
+        self._config = config
         audio_config = configs.Qwen3OmniMoeAudioEncoderConfig(**config["audio_config"])
         vision_config = configs.Qwen3OmniMoeVisionEncoderConfig(**config["vision_config"])
         self._audio = _load(modeling.Qwen3OmniMoeAudioEncoder, audio_config, weights / "thinker" / "audio_tower")
@@ -55,24 +62,58 @@ class OmniEncoders:
     def expand(self, raw: RawPrompt, check_length: Callable[[int], object]) -> tuple[Prompt, list[PromptEmbeds]]:
         marks = [index for index, id in enumerate(raw.ids) if id in self._placeholders]
         if [self._placeholders[raw.ids[index]] for index in marks] != [item.kind for item in raw.media]:
-            raise RequestError("the chat template does not give each sound and picture in `messages` one placeholder")
-        sounds = self._sounds([item for item in raw.media if item.kind == "audio"], check_length)
-        unused, items = iter(sounds), list[_Item]()
+            raise RequestError(
+                "the chat template does not give each sound, picture and video in `messages` one placeholder"
+            )
+        videos = {media.field: Video(media) for media in raw.media if media.kind == "video"}
+        heard = [
+            media
+            for media in raw.media
+            if media.kind == "audio" or (media.kind == "video" and raw.hears_videos and videos[media.field].has_sound)
+        ]
+        sounds = self._sounds(heard, check_length)
+        by_field = dict(zip((media.field for media in heard), sounds, strict=True))
+        length, seen = len(raw.ids) - len(marks) + sum(sound.length for sound in sounds), {}
+        check_length(length)
         for media in raw.media:  # checked as it grows: one picture's patches can take hundreds of megabytes
-            items.append(next(unused) if media.kind == "audio" else self._picture(media))
-            check_length(len(raw.ids) + sum(item.length - 1 for item in items))
+            if media.kind == "video":
+                side = self._patches.patch_size * self._merge
+                frames = sample_frames(media, videos[media.field], side, lambda more: check_length(length + more))
+                seen[media.field] = _Item("video", frames.pixels, math.prod(frames.grid), frames.digest, frames=frames)
+            elif media.kind == "image":
+                seen[media.field] = self._picture(media)
+            check_length(length := length + (seen[media.field].length if media.field in seen else 0))
 
-        by_mark = dict(zip(marks, items, strict=True))
-        ids, inserts, positions, following = list[int](), [], [], 0
+        by_mark, layout = dict(zip(marks, raw.media, strict=True)), _Layout()
         for index, id in enumerate(raw.ids):
-            offsets = np.zeros((1, 3), np.int64)
-            if item := by_mark.get(index):
-                inserts.append(replace(self._encode(item, sounds), start=len(ids)))
-                offsets = _offsets(item)
-            ids += [id] * len(offsets)
-            positions.append(following + offsets)
-            following += int(offsets.max()) + 1
-        return Prompt(ids, np.concatenate(positions) if any(item.grid for item in items) else None), inserts
+            if (given := by_mark.get(index)) is None:
+                layout.add_text(id)
+            elif given.field in seen and given.field in by_field:
+                self._add_with_sound(layout, seen[given.field], by_field[given.field], sounds)
+            else:
+                item = seen.get(given.field) or by_field[given.field]
+                positions = layout.following + self._offsets(item)
+                layout.add([id] * item.length, positions, positions.max() + 1, self._encode(item, sounds))
+        return Prompt(layout.ids, np.concatenate(layout.positions) if seen else None), layout.inserts
+
+    def _add_with_sound(self, layout: "_Layout", video: _Item, sound: _Item, sounds: list[_Item]) -> None:
+        config = self._config
+        layout.add_text(config["audio_start_token_id"])
+        positions = [layout.following + self._offsets(item) for item in (video, sound)]
+        order, following = interleaved(*positions)
+        seen, heard = self._encode(video, sounds), self._encode(sound, sounds)
+        deep = None if seen.additions is None else F.pad(seen.additions, (0, 0, 0, sound.length))[:, order]
+        mixed = PromptEmbeds(0, torch.cat([seen.embeds, heard.embeds])[order], seen.digest + heard.digest, deep)
+        ids = np.where(order < video.length, config["video_token_id"], config["audio_token_id"]).tolist()
+        layout.add(ids, np.concatenate(positions)[order], following, mixed)
+        layout.add_text(config["audio_end_token_id"])
+
+    def _offsets(self, item: _Item) -> Array:
+        if item.frames:
+            return item.frames.offsets(self._config["position_id_per_seconds"])
+        if item.grid:
+            return np.indices((1, *item.grid), np.float32).reshape(3, -1).T
+        return np.arange(item.length, dtype=np.float32)[:, None].repeat(3, 1)
 
     def _sounds(self, media: list[Media], check_length: Callable[[int], object]) -> list[_Item]:
         """One request's sounds are padded together, as the makers' code does. That changes their last frames."""
@@ -113,7 +154,8 @@ class OmniEncoders:
     def _encode(self, item: _Item, sounds: list[_Item]) -> PromptEmbeds:
         if item.digest not in self._cache:
             self.encoded += 1
-            self._cache[item.digest] = self._encode_picture(item) if item.grid else self._encode_sound(item, sounds)
+            encode = {"image": self._encode_picture, "video": self._encode_video}.get(item.kind)
+            self._cache[item.digest] = encode(item) if encode else self._encode_sound(item, sounds)
         self._cache.move_to_end(item.digest)
         insert = self._cache[item.digest]
         while sum(map(_bytes, self._cache.values())) > _CACHE_BYTES:
@@ -136,6 +178,38 @@ class OmniEncoders:
         deep = output.deepstack_features
         return PromptEmbeds(0, output.pooler_output, item.digest, torch.stack(deep) if deep else None)
 
+    def _encode_video(self, item: _Item) -> PromptEmbeds:
+        """A pair of frames at a time, which bounds its memory. The encoder attends only within a pair anyway."""
+        assert item.frames
+        processor, parts = self._patches, []
+        mean, spread = (torch.tensor(values)[:, None, None] for values in (processor.image_mean, processor.image_std))
+        for pair in item.values.split(2):
+            patches = patches_of((pair * processor.rescale_factor - mean) / spread, processor.patch_size, self._merge)
+            parts.append(self._encode_picture(replace(item, values=patches, grid=item.frames.grid[1:])))
+        deep = [part.additions for part in parts if part.additions is not None]
+        return PromptEmbeds(
+            0, torch.cat([part.embeds for part in parts]), item.digest, torch.cat(deep, 1) if deep else None
+        )
+
+
+class _Layout:
+    """A prompt as it grows. Its positions are float32, as the makers' are."""
+
+    def __init__(self) -> None:
+        self.ids: list[int] = []
+        self.positions: list[Array] = []
+        self.inserts: list[PromptEmbeds] = []
+        self.following = np.float32(0)
+
+    def add_text(self, id: int) -> None:
+        self.add([id], np.full((1, 3), self.following), self.following + np.float32(1))
+
+    def add(self, ids: list[int], positions: Array, following: np.float32, insert: PromptEmbeds | None = None) -> None:
+        self.inserts += [replace(insert, start=len(self.ids))] if insert else []
+        self.ids += ids
+        self.positions.append(positions)
+        self.following = np.float32(following)
+
 
 def _load(kind: Any, config: Any, weights: Weights) -> Any:
     from transformers.initialization import no_init_weights
@@ -146,12 +220,6 @@ def _load(kind: Any, config: Any, weights: Weights) -> Any:
     state = {name: weights.get(name, *value.shape) for name, value in module.state_dict().items()}
     module.load_state_dict(state, assign=True)
     return module.to(weights.device).eval().requires_grad_(False)
-
-
-def _offsets(item: _Item) -> Array:
-    if item.grid is None:
-        return np.arange(item.length)[:, None].repeat(3, 1)
-    return np.indices((1, *item.grid)).reshape(3, -1).T
 
 
 def _digest(values: Tensor, shape: int) -> bytes:

@@ -5,17 +5,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...contract import Job, Setup
-from ...errors import SetupError
-from ...layers.decoder import Variant
-from ...layers.kernels import EmbeddingTable, Kernel, load_linear
-from ...layers.load import load_decoder
-from ...loading.checkpoint import Weights
-from ...loading.tokenizer import Tokenizer
-from ...talker.family import TalkerFamily
+from ... import Job, RequestError, Setup, SetupError
+from ...kit import (
+    CodePredictor,
+    EmbeddingTable,
+    Kernel,
+    TalkerFamily,
+    Tokenizer,
+    Variant,
+    Weights,
+    load_decoder,
+    load_linear,
+    read_references,
+)
+from .cloning import ClonedVoice, VoiceEncoder
 from .config import FRAME_SECONDS, SpeechConfig, read_config
-from .predictor import CodePredictor
-from .talker_input import NONE, OmniInput, QwenInput, QwenPrefill, TtsInput, hidden_ask, voices_of
+from .talker_input import CLIP, NONE, VECTOR, OmniInput, QwenInput, QwenPrefill, TtsInput, hidden_ask, voices_of
 
 _SPECIAL_IDS = 1024  # at the top of the talker's vocabulary
 
@@ -29,12 +34,9 @@ class QwenTalker(TalkerFamily[QwenPrefill]):
             wiring = "[thinker.tokens, thinker.hidden]" if speech.is_omni else "[request.text], or another stage's text"
             raise SetupError(f"the talker of model '{setup.model}' needs `inputs: {wiring}`")
         self._tokenizer = None if speech.is_omni else Tokenizer(weights)
-        self._follows_instructions = weights.checkpoint.config.get("tts_model_size") != "0b6"
+        self._follows_instructions = weights.checkpoint.config.get("tts_model_size") != "0b6" and speech.kind != "base"
 
-        options = setup.options
-        talker = predictor = weights.rounded(options.quantization) / "talker"
-        if options.predictor_quantization:
-            predictor = talker.rounded(options.predictor_quantization, "predictor_quantization")
+        talker, predictor = (each / "talker" for each in weights.for_talker(setup.options))
         width, size = speech.decoder.hidden_size, speech.decoder.vocab_size
         # The largest tensor comes first, while there is room for its pages in the file beside its copy.
         self._text_embedding = EmbeddingTable(weights, weights.stored(speech.text_table, *speech.text_shape))
@@ -43,7 +45,13 @@ class QwenTalker(TalkerFamily[QwenPrefill]):
         self._project_hidden = _projection(talker / "hidden_projection", speech) if speech.is_omni else None
         self._embedding = EmbeddingTable(weights, talker.stored("model.codec_embedding.weight", size, width))
         self._head = load_linear(talker, width, {"codec_head": size})
-        self.predictor = CodePredictor(predictor / "code_predictor", speech, self._embedding, options.max_batch)
+        self.predictor = _predictor(predictor / "code_predictor", speech, self._embedding, setup.options.max_batch)
+        self._voice_encoder = None
+        if self._tokenizer and speech.kind == "base":
+            self._voice_encoder, self.takes_reference = (
+                VoiceEncoder(weights, self._tokenizer, self.predictor.codebooks),
+                True,
+            )
 
         self.sampling, self.predictor_sampling = speech.sampling, speech.predictor_sampling
         self.end_code, self.special_codes = speech.talker.codec_eos_token_id, range(size - _SPECIAL_IDS, size)
@@ -52,8 +60,15 @@ class QwenTalker(TalkerFamily[QwenPrefill]):
 
     def new_input(self, job: Job) -> QwenInput:
         if self._tokenizer:
-            return TtsInput(self._speech, job, self._tokenizer, self._follows_instructions)
+            return TtsInput(self._speech, job, self._tokenizer, self._follows_instructions, self._cloned(job))
         return OmniInput(self._speech, job)
+
+    def _cloned(self, job: Job) -> ClonedVoice | None:
+        if self._voice_encoder is None:
+            return None
+        if len(clips := read_references(job.request)) != 1:
+            raise RequestError("a Base model has no voice of its own. Give one `reference` clip, or a stored `voice`.")
+        return self.encoded(clips[0], self._voice_encoder)
 
     def example_prefill(self, length: int) -> QwenPrefill:
         return QwenPrefill(np.zeros((length, 2), np.int64))
@@ -65,8 +80,12 @@ class QwenTalker(TalkerFamily[QwenPrefill]):
             inside = np.flatnonzero((prefill.heard >= start) & (prefill.heard < end))
             if len(inside):
                 x[prefill.heard[inside] - start] = self._project_hidden(prefill.states[inside].to(x))
-        coded = np.flatnonzero(rows[:, 1] != NONE)
+        coded = np.flatnonzero(rows[:, 1] > NONE)
         x[coded] += self._embedding(torch.from_numpy(rows[coded, 1]))
+        if voice := prefill.voice:
+            x[np.flatnonzero(rows[:, 1] == VECTOR)] += voice.vector.to(x)
+            if voice.codes is not None and len(clip := np.flatnonzero(rows[:, 1] <= CLIP)):
+                x[clip] += self.predictor.embed(torch.from_numpy(voice.codes[CLIP - rows[clip, 1]]))
         return x
 
     def embed_text(self, ids: Tensor) -> Tensor:
@@ -74,6 +93,23 @@ class QwenTalker(TalkerFamily[QwenPrefill]):
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._head(hidden)
+
+
+def _predictor(weights: Weights, speech: SpeechConfig, first: EmbeddingTable, max_batch: int) -> CodePredictor:
+    config, outer, rest = speech.predictor, speech.decoder.hidden_size, range(speech.talker.num_code_groups - 1)
+    tables = (weights.stored(f"model.codec_embedding.{group}.weight", config.vocab_size, outer) for group in rest)
+    narrowing = {}
+    if config.hidden_size != outer:
+        narrowing["narrow"] = load_linear(weights, outer, {"small_to_mtp_projection": config.hidden_size}, bias=True)
+    return CodePredictor(
+        weights / "model",
+        config,
+        Variant(),
+        max_batch,
+        embeddings=[first, *(EmbeddingTable(weights, table) for table in tables)],
+        heads=[weights.stored(f"lm_head.{group}.weight", config.vocab_size, config.hidden_size) for group in rest],
+        **narrowing,
+    )
 
 
 def _projection(weights: Weights, speech: SpeechConfig) -> Kernel:

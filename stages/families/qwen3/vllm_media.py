@@ -58,6 +58,8 @@ class OmniMedia:
         self._patches: Any = Qwen2VLImageProcessorPil.from_dict(dict(settings))
 
     def render(self, engine: VllmEngine, raw: RawPrompt, prompt: dict[str, Any]) -> tuple[dict[str, Any], Prompt]:
+        if video := next((item for item in raw.media if item.kind == "video"), None):
+            raise RequestError(f"`{video.field}`: a video needs the thinker's `engine: native`")
         if [self._placeholders[id] for id in raw.ids if id in self._placeholders] != [m.kind for m in raw.media]:
             raise RequestError("the chat template does not give each sound and picture in `messages` one placeholder")
         sounds = [item for item in raw.media if item.kind == "audio"]

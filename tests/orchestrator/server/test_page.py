@@ -11,6 +11,7 @@ from scipy.io import wavfile
 from support.questions import RATE, silence, spoken
 from support.served.toys import tone
 from support.serving import GRAPHS, PATIENCE, Server, eventually
+from support.tiny_csm import clip, make_csm
 from support.upstream import Upstream, agent_settings
 
 pytestmark = pytest.mark.clients
@@ -357,3 +358,28 @@ def test_one_button_holds_a_call_with_both_sides_words_an_interruption_and_each_
         page.click("#call")
         assert page.evaluate("microphone.getTracks()[0].readyState") == "ended" and page.is_hidden("#problem")
         server.logged("/v1/realtime 200")
+
+
+def test_a_clip_is_recorded_or_uploaded_and_then_heard(cluster, page, tmp_path):
+    settings = {"model": make_csm(tmp_path / "csm"), "voice_folder": tmp_path / "voices", "device": "cpu"}
+    settings |= {
+        "stages.talker.params.max_frames": 3,
+        "stages.talker.cache_tokens": 512,
+        "stages.talker.worker": "codec",
+    }
+    with Server(tmp_path, "csm_tts", *(f"--set={key}={value}" for key, value in settings.items())) as server:
+        page.goto(server.url)
+        page.fill("[name=name]", "<b>Ann")
+        page.fill("[name=ref_text]", "It is me.")
+        page.set_input_files("#clip", {"name": "a.wav", "mimeType": "audio/wav", "buffer": clip(0.5)})
+        page.wait_for_selector("#problem:has-text('too short')")
+        page.set_input_files("#clip", {"name": "a.wav", "mimeType": "audio/wav", "buffer": clip(2)})
+        page.wait_for_function("() => played.samples == 3 * 1920")
+        page.fill("[name=name]", "Bob")
+        page.click("#clip-record")
+        page.wait_for_selector("#clip-record:has-text('Finish')")
+        page.wait_for_timeout(2000)
+        page.click("#clip-record")
+        page.wait_for_function("() => played.samples == 6 * 1920")
+        assert page.input_value("#voice") == "Bob" and page.locator("#voice option").all_inner_texts()[-2] == "<b>Ann"
+        page.screenshot(path=tmp_path / "voices.png")

@@ -124,7 +124,7 @@ def test_sampling_defaults_come_from_the_generation_config_and_params_override_t
         ({"messages": []}, {}, "`messages` is empty"),
         ({"messages": [{"role": "usr", "content": "x"}]}, {}, r"`messages\[0\].role` .* Did you mean 'user'"),
         ({"messages": [{"role": "user", "content": 3}]}, {}, r"`messages\[0\].content` must be text"),
-        ({"messages": [{"role": "user", "content": [{"type": "video_url"}]}]}, {}, "video is not supported"),
+        ({"messages": [{"role": "user", "content": [{"type": "video_url"}]}]}, {}, "needs `video_url`"),
         ({"text": "x" * 600}, {}, "only 512 fit"),
         ({"text": "x"}, {"lora": "poet"}, "`lora` needs `engine: vllm`"),
     ],

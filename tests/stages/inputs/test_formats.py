@@ -40,7 +40,7 @@ def test_list_of_files_is_not_followed(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("kind", "codec"), [("m4a", "mpeg4"), ("webm", "libvpx")])
 @pytest.mark.parametrize("decode", [hear, see])
 def test_video_is_refused(kind, codec, decode):
-    assert "video is not supported" in refusal(decode, encode(kind, picture=codec))
+    assert "send a video as `video_url`" in refusal(decode, encode(kind, picture=codec))
 
 
 @cache

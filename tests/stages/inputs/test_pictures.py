@@ -12,7 +12,7 @@ from support.media import PIXELS, refusal, saved, see
 @pytest.mark.parametrize("format", ["PNG", "WEBP", "GIF"])
 def test_animation_is_refused(format):
     data = saved(PIXELS, format, save_all=True, append_images=[Image.fromarray(255 - PIXELS)], loop=0)
-    assert "video is not supported" in refusal(see, data)
+    assert "send a video as `video_url`" in refusal(see, data)
 
 
 @pytest.mark.parametrize(("format", "options"), [("PNG", {}), ("WEBP", {"lossless": True})])

@@ -216,7 +216,7 @@ def test_a_damaged_or_absent_file_is_named(folder, file, content, message):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gpt2"}, "of type 'gpt2'. The native thinker runs: llama"),
+        ({"model_type": "gpt2"}, "'gpt2'. The native thinker runs: llama.*`engine: vllm`.*`engine: openai`"),
         ({"quantization_config": {"bits": 4}}, "is quantised"),
         ({"hidden_size": None}, "missing required field `hidden_size`"),
         ({"hidden_act": "gelu"}, "hidden_act"),

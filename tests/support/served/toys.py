@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from omni_orchestrate.stages import Audio, Embedding, Request, RequestError, Role, Scores, Settings, Stage
+from omni_orchestrate.stages import Audio, Embedding, Request, RequestError, Role, Scores, Settings, Stage, resumable
 
 RATE = 16_000
 
@@ -113,6 +113,11 @@ def measure(request: Request) -> Embedding:
     if 0 in ids:
         raise RequestError("there is no token 0")
     return Embedding(np.array([len(ids), ids[0], 0.1], np.float32), len(ids))
+
+
+@resumable
+def echo(request: Request) -> str:
+    return request.text or request.messages[-1]["content"]
 
 
 def judge(request: Request) -> Scores:

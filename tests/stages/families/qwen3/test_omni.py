@@ -24,7 +24,7 @@ from support.speech import (
 )
 from support.tiny_llms import prefilled, thinker, tokens
 
-from omni_orchestrate.stages import Frames, Request, RequestError
+from omni_orchestrate.stages import Frames, Request, RequestError, kit
 
 FRAMES = np.random.RandomState(0).randint(0, 2048, (310, 16))
 
@@ -249,3 +249,11 @@ def test_frames_that_are_not_codes_are_refused(voice, frames):
     with pytest.raises(RequestError, match=r"shape \(frames, 16\)|from 0 to 2047"):
         voice.receive(job, "frames", Frames(frames))
     voice.remove(job)
+
+
+def test_its_talker_and_codec_conform(omni_checkpoint):
+    writer, reader = thinker(omni_checkpoint), omni_talker(omni_checkpoint)
+    requests = [REQUESTS[name] for name in ("text", "turns", "picture")]
+    harness.run(writer, *(thoughts := [think_for(writer, reader, request) for request in requests]))
+    inputs = [{port: harness.pieces(thought, port) for port in ("tokens", "hidden")} for thought in thoughts]
+    kit.check_family(omni_checkpoint, requests, inputs=inputs)

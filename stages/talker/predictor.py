@@ -1,4 +1,4 @@
-"""Qwen3's code predictor, for multi-token prediction: from a frame's first code, its other codes."""
+"""The code predictor, for multi-token prediction: from a frame's first code, its other codes."""
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
@@ -6,13 +6,12 @@ from functools import lru_cache, partial
 import torch
 from torch import Tensor
 
-from ...engine import sampler
-from ...layers.attention import attend
-from ...layers.config import DecoderConfig
-from ...layers.decoder import Attend, Decoder, History, Variant
-from ...layers.kernels import EmbeddingTable, Kernel, load_linear
-from ...loading.checkpoint import Weights
-from .config import SpeechConfig
+from ..engine import sampler
+from ..layers.attention import attend
+from ..layers.config import DecoderConfig
+from ..layers.decoder import Attend, Decoder, History, Variant
+from ..layers.kernels import EmbeddingTable, Kernel, linear
+from ..loading.checkpoint import Weights
 
 # For a count of rows, one frame's passes: each takes its inputs, and gives a code's logits. The first pass takes two
 # positions of each row, and the others one. Their KV cache lasts for the frame.
@@ -20,20 +19,26 @@ Passes = Callable[[int], Sequence[Kernel]]
 
 
 class CodePredictor:
-    def __init__(self, weights: Weights, speech: SpeechConfig, first_embedding: EmbeddingTable, most: int) -> None:
-        """`most` is the largest batch."""
-        config, outer, rest = speech.predictor, speech.decoder.hidden_size, range(speech.talker.num_code_groups - 1)
-        self.codebooks, self.vocabulary = speech.talker.num_code_groups, config.vocab_size
-        shape = (config.num_hidden_layers, most, self.codebooks, 2 * config.num_key_value_heads, config.head_dim)
+    """A small decoder. It reads the talker's hidden state and then each code in turn, and has a head for each next."""
+
+    def __init__(
+        self,
+        weights: Weights,
+        config: DecoderConfig,
+        variant: Variant,
+        max_batch: int,
+        *,
+        embeddings: Sequence[EmbeddingTable],
+        heads: Sequence[Tensor],
+        narrow: Kernel = lambda x: x,
+    ) -> None:
+        """`embeddings` has a table for each codebook, at the talker's width, and `narrow` takes that to this decoder's.
+        `heads` has a stored [codes, width] for each codebook but the first."""
+        self.codebooks, self.vocabulary = len(embeddings), config.vocab_size
+        shape = (config.num_hidden_layers, max_batch, self.codebooks, 2 * config.num_key_value_heads, config.head_dim)
         cache = torch.empty(shape, dtype=weights.dtype, device=weights.device)
-        self._passes = (_rounded_passes if weights.bits else _exact_passes)(weights, config, cache)
-        self._embeddings = [first_embedding] + [
-            EmbeddingTable(weights, weights.stored(f"model.codec_embedding.{group}.weight", config.vocab_size, outer))
-            for group in rest
-        ]
-        self._narrow: Kernel = lambda x: x
-        if config.hidden_size != outer:
-            self._narrow = load_linear(weights, outer, {"small_to_mtp_projection": config.hidden_size}, bias=True)
+        self._passes = (_rounded_passes if weights.bits else _exact_passes)(weights, config, variant, heads, cache)
+        self._embeddings, self._narrow = embeddings, narrow
 
     def embed(self, codes: Tensor) -> Tensor:
         """The summed embedding of each frame of [frames, codebooks]."""
@@ -59,12 +64,14 @@ def _positions(rows: int, span: slice, device: torch.device) -> Tensor:
     return torch.arange(span.start, span.stop, device=device).repeat(rows)[:, None].expand(-1, 3)
 
 
-def _exact_passes(weights: Weights, config: DecoderConfig, cache: Tensor) -> Passes:
-    decoder, size = Decoder(weights / "model", config, Variant()), config.vocab_size
+def _exact_passes(
+    weights: Weights, config: DecoderConfig, variant: Variant, heads: Sequence[Tensor], cache: Tensor
+) -> Passes:
+    decoder = Decoder(weights, config, variant)
     most, codebooks = cache.shape[1:3]
 
     def make_pass(group: int, span: slice) -> Kernel:
-        head, new = load_linear(weights, config.hidden_size, {f"lm_head.{group}": size}), span.stop - span.start
+        head, new = linear(weights, heads[group]), span.stop - span.start
         cos, sin = decoder.rotary(_positions(most, span, weights.device))
         attention = _in_place(cache, span) if weights.triton else partial(_cached, cache, span)
 
@@ -93,7 +100,7 @@ def _cached(cache: Tensor, span: slice, layer: int, queries: Tensor, keys_values
 
 def _in_place(cache: Tensor, span: slice) -> Attend:
     """Paged attention, where each row's frame is one block."""
-    from ...layers.gpu.attention import paged_attention
+    from ..layers.gpu.attention import paged_attention
 
     rows, new = range(cache.shape[1]), span.stop - span.start
     lines = [(row, at + 1, new * (at == span.start)) for row in rows for at in range(span.start, span.stop)]
@@ -106,13 +113,14 @@ def _in_place(cache: Tensor, span: slice) -> Attend:
     return run
 
 
-def _rounded_passes(weights: Weights, config: DecoderConfig, cache: Tensor) -> Passes:
+def _rounded_passes(
+    weights: Weights, config: DecoderConfig, variant: Variant, heads: Sequence[Tensor], cache: Tensor
+) -> Passes:
     """A pass is one call of ONNX Runtime, head included, on buffers that are bound once for each size of batch."""
-    from ...layers.compiled import CompiledDecoder
+    from ..layers.compiled import CompiledDecoder
 
     codebooks = cache.shape[2]
-    heads = [weights / "lm_head" / group for group in range(codebooks - 1)]
-    decoder = CompiledDecoder(weights / "model", config, Variant(), heads)
+    decoder = CompiledDecoder(weights, config, variant, heads)
 
     @lru_cache(1)
     def passes(rows: int) -> list[Kernel]:

@@ -1,0 +1,87 @@
+"""GET, POST and DELETE on /v1/audio/voices. A reply has the fields of OpenAI, vLLM-Omni and SGLang-Omni together."""
+
+import asyncio
+from typing import Any
+
+from pydantic import Field
+from starlette.requests import Request
+
+from ...stages import RequestError
+from ...stages.inputs.references import TEXT_CHARACTERS
+from ...voices import NAME_CHARACTERS, StoredVoice, VoiceFolder
+from ..api_errors import ApiError
+from ..bodies import form_schema, read_form, validated
+from ..capabilities import Capabilities
+from ..response import new_id
+from ..schemas import Body
+from ..service import Service
+
+CLIP_MIB = 10
+
+
+class VoiceForm(Body):
+    name: str = Field(max_length=NAME_CHARACTERS)
+    ref_text: str | None = Field(None, max_length=TEXT_CHARACTERS, description="The clip's transcript.")
+    speaker_description: str | None = None
+    consent: str | None = Field(None, description="Kept with the voice, and not checked.")
+
+
+OPENAPI = form_schema(VoiceForm, "audio_sample")
+
+
+async def listed(capabilities: Capabilities) -> dict[str, Any]:
+    folder = capabilities.graph.voice_folder
+    stored = await asyncio.to_thread(folder.voices) if folder else []
+    names = dict.fromkeys([*capabilities.voices, *capabilities.graph.serve.voices, *(each.name for each in stored)])
+    uploaded = {"uploaded_voices": [_described(each) for each in stored]} if folder else {}
+    return {"voices": [{"id": name, "name": name} for name in names], **uploaded}  # Open WebUI reads both keys
+
+
+async def store(service: Service, http: Request) -> dict[str, Any]:
+    capabilities, folder = service.capabilities, _folder(service.capabilities)
+    clip, fields = await read_form(http, "audio_sample")
+    form = validated(dict(fields), VoiceForm)
+    if len(clip) > CLIP_MIB << 20:
+        raise ApiError(f"`audio_sample` is larger than {CLIP_MIB} MiB", "audio_sample", status=413)
+    if form.name.strip().casefold() in map(str.casefold, [*capabilities.voices, *capabilities.graph.serve.voices]):
+        raise ApiError(f"the graph already has a voice called {form.name!r}. Choose another name.", "name")
+    trial = {"id": new_id(), "text": "Hello.", "reference": {"audio": clip, "text": form.ref_text}}
+    try:
+        # So that the talker refuses now what it would refuse later, and has encoded the voice by its first use.
+        async with service.run(trial | {"outputs": [capabilities.audio]}) as events:
+            await anext(events, None)
+        details = {"description": form.speaker_description, "consent": form.consent}
+        voice = await asyncio.to_thread(folder.add, form.name, clip, form.ref_text, **details)
+    except RequestError as error:
+        raise ApiError(str(error).replace("`reference.audio`", "`audio_sample`")) from None
+    except OSError as error:
+        raise ApiError(f"the voice could not be stored: {error.strerror}", status=507) from None
+    return {"success": True, "voice": _described(voice), **_described(voice)}
+
+
+def remove(capabilities: Capabilities, name: str) -> dict[str, Any]:
+    if not _folder(capabilities).remove(name):
+        raise ApiError(f"there is no stored voice {name[:NAME_CHARACTERS]!r}", "name", status=404)
+    return {"success": True, "message": "deleted", "id": name, "object": "audio.voice", "deleted": True}
+
+
+def _folder(capabilities: Capabilities) -> VoiceFolder:
+    if not (capabilities.takes_reference and capabilities.audio):
+        raise ApiError(f"'{capabilities.name}' cannot clone a voice. Use csm_tts, or qwen3_tts with a Base model.")
+    if capabilities.graph.voice_folder is None:
+        raise ApiError("uploads are off, because the graph names no `voice_folder`", status=403, code="uploads_off")
+    return capabilities.graph.voice_folder
+
+
+def _described(voice: StoredVoice) -> dict[str, Any]:
+    return {
+        "id": voice.name,
+        "object": "audio.voice",
+        "name": voice.name,
+        "type": "audio_sample",
+        "created_at": voice.created_at,
+        "consent": voice.consent,
+        "file_size": voice.size,
+        "ref_text": voice.text,
+        "speaker_description": voice.description,
+    }

@@ -1,0 +1,1 @@
+"""Sesame's CSM. It speaks through Mimi."""
