@@ -34,7 +34,7 @@ class Frames(Struct, frozen=True):
     """Consecutive codec frames of one request."""
 
     codes: Array  # [frames, codebooks], int64
-    # In the first piece alone: frames that these go on from, such as a cloned voice's. The codec makes no audio of them.
+    # In the first piece alone: frames that these go on from, such as a cloned voice's. They are not made into audio.
     context: Array | None = None
 
 

@@ -31,11 +31,11 @@ def read_files(fields: dict[str, Any], folder: Path) -> None:
     for name, path in extras.items() if isinstance(extras, dict) else ():
         if isinstance(path, str | os.PathLike):
             fields["additional_information"][name] = _tensor(folder, path, f"additional_information.{name}")
-    clips = fields.get("reference")
+    clips: Any = fields.get("reference")
     for clip in clips if isinstance(clips, list) else [clips]:
         match clip:
-            case {"audio": {"path": str() | os.PathLike()} as audio}:
-                audio["data"] = _read(folder, audio.pop("path"), "reference.audio", MEDIA_BYTES)
+            case {"audio": {"path": str() | os.PathLike()}}:
+                clip["audio"]["data"] = _read(folder, clip["audio"].pop("path"), "reference.audio", MEDIA_BYTES)
             case {"audio": str() | os.PathLike() as path} if len(os.fspath(path)) <= _LONGEST_PATH:
                 clip["audio"] = _read(folder, path, "reference.audio", MEDIA_BYTES)
     messages = fields.get("messages")

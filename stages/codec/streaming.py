@@ -61,7 +61,7 @@ class StreamingVocoder(ABC):
 
     @abstractmethod
     def build(self, weights: Weights) -> list[Layer]:
-        """From codes, [batch, frames, codebooks], to samples, [batch, samples, 1]. It also sets the attributes above."""
+        """From codes, [batch, frames, codebooks], to samples, [batch, samples, 1]. It sets the attributes above."""
 
     def __init__(self, weights: Weights, options: ModelOptions, longest_chunk: int) -> None:
         if weights.device.type == "cpu" and weights.dtype == torch.bfloat16 and cpu_has_bfloat16():
@@ -137,7 +137,7 @@ class StreamingVocoder(ABC):
         self, config: DecoderConfig, window: int, columns: int = 1
     ) -> Callable[[Tensor, Chunk], tuple[Tensor, Attend]]:
         """Causal attention over `window` columns, of which a frame has `columns`. For an input, it gives each column's
-        position, and a function from (layer, queries, keys and values) to the mixed values. Those have a row for each."""
+        position, and a function from (layer, queries, keys and values) to the mixed values, a row for each column."""
         position = (2 * config.num_key_value_heads, config.head_dim)
         histories = [self.history(window - 1, *position) for _ in range(config.num_hidden_layers)]
 

@@ -66,8 +66,8 @@ def _reference(given: dict[str, Any], field: str) -> Reference:
     if not isinstance(text, str | None) or len(text or "") > TEXT_CHARACTERS:
         raise RequestError(f"`{field}.text` must be the clip's transcript, of up to {TEXT_CHARACTERS} characters")
     match given.get("audio"):
-        case {"data": str() | bytes() as data} as audio:
-            media = read_media("audio", data, audio.get("format"), f"{field}.audio")
+        case {"data": str() | bytes() as data, **rest}:
+            media = read_media("audio", data, rest.get("format"), f"{field}.audio")
         case str() | bytes() as data:
             media = read_media("audio", data, None, f"{field}.audio")
         case _:

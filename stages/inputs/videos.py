@@ -1,4 +1,4 @@
-"""Reads the frames of a request's video, with FFmpeg. It decodes only those asked for, and those that they depend on."""
+"""Reads the frames of a request's video, with FFmpeg. It decodes those asked for, and what they depend on."""
 
 import bisect
 import contextlib

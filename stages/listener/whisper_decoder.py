@@ -39,7 +39,7 @@ class _Attention:
         return self._out((shares @ values).transpose(0, 1).flatten(1)), shares
 
     def _by_head(self, x: Tensor) -> Tensor:
-        return x.unflatten(1, (self._heads, -1)).transpose(0, 1)
+        return torch.unflatten(x, 1, (self._heads, -1)).transpose(0, 1)
 
 
 class _Layer:

@@ -40,7 +40,7 @@ T = TypeVar("T")
 
 
 class TalkerInput(ABC, Generic[P]):
-    """What one job's talker reads, built up as its input arrives: a prefill, and perhaps a text token for each frame."""
+    """What one job's talker reads, built as its input arrives: a prefill, and perhaps a text token for each frame."""
 
     closed = False  # all of the text has come
     context: Array | None = None  # [frames, codebooks] that its speech goes on from. The codec hears them first.

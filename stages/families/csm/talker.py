@@ -124,7 +124,7 @@ class CsmTalker(TalkerFamily[CsmPrefill]):
             changed(depth, vocab_size=size),
             _LLAMA,
             setup.options.max_batch,
-            embeddings=[EmbeddingTable(weights, rows[:size]) for rows in table.split(stored)],
+            embeddings=[EmbeddingTable(weights, rows[:size]) for rows in torch.split(table, stored)],
             heads=[head.T[:size] for head in heads],
             narrow=load_linear(predictor, width, {"inputs_embeds_projector": depth.hidden_size}),
         )

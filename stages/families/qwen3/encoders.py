@@ -183,7 +183,7 @@ class OmniEncoders:
         assert item.frames
         processor, parts = self._patches, []
         mean, spread = (torch.tensor(values)[:, None, None] for values in (processor.image_mean, processor.image_std))
-        for pair in item.values.split(2):
+        for pair in torch.split(item.values, 2):
             patches = patches_of((pair * processor.rescale_factor - mean) / spread, processor.patch_size, self._merge)
             parts.append(self._encode_picture(replace(item, values=patches, grid=item.frames.grid[1:])))
         deep = [part.additions for part in parts if part.additions is not None]

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -44,11 +45,12 @@ def sample_frames(media: Media, video: Video, side: int, check_length: Callable[
     """`side` is a cell's, in pixels. `check_length` may refuse once the first frame has shown the size."""
     count = int(min(max(video.count / video.rate * _RATE, _FEWEST_FRAMES), _MOST_FRAMES, video.count) // 2 * 2)
     cells = max(min(_MOST_CELLS, _ALL_CELLS / count * 2), _FEWEST_CELLS * 1.05)
+    bounds: tuple[int, Any] = _FEWEST_CELLS * side**2, cells * side**2  # the makers do not round the upper one
     pixels = None
     for index, frame in enumerate(video.frames(torch.linspace(0, video.count - 1, count).round().long().tolist())):
         if pixels is None:
             try:
-                height, width = smart_resize(*frame.shape[:2], side, _FEWEST_CELLS * side**2, cells * side**2)
+                height, width = smart_resize(len(frame), frame.shape[1], side, *bounds)
             except ValueError as error:
                 raise RequestError(f"`{media.field}` cannot be used: {error}") from None
             check_length(count // 2 * height * width // side**2)
