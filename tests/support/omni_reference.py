@@ -111,6 +111,7 @@ def _inputs(checkpoint, messages, hears_videos):
         patches, grids, seconds = zip(*videos, strict=True)
         inputs |= {"pixel_values_videos": torch.cat(patches), "video_grid_thw": torch.tensor(grids)}
         inputs |= {"video_second_per_grid": torch.tensor(seconds), "use_audio_in_video": hears_videos}
+        inputs["talker_use_audio_in_video"] = hears_videos  # or its talker takes the video's positions for a sound's
         heard = [lengths["<|audio_pad|>"].pop(at) for at in reversed(tracks)][::-1] or [0] * len(videos)
         for (pairs, rows, columns), pair_seconds, count in zip(grids, seconds, heard, strict=True):
             times = [(pair * pair_seconds * 13, 0, "<|video_pad|>") for pair in range(pairs)] * (rows * columns // 4)

@@ -199,7 +199,7 @@ def test_only_changed_rows_are_done_again_and_one_that_fails_keeps_its_earlier_r
 
 
 def test_run_takes_the_audio_formats_of_the_server():
-    assert set(AUDIO_FORMATS) == set(MEDIA_TYPES)
+    assert set(AUDIO_FORMATS) == set(MEDIA_TYPES) - {"ulaw", "alaw"}  # those are for calls, not for files
 
 
 @pytest.mark.parametrize("fault", [KeyboardInterrupt, OSError])

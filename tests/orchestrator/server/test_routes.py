@@ -297,19 +297,19 @@ def test_a_graph_with_no_route_is_warned_of_and_says_how_to_get_one(cluster, tmp
 @pytest.mark.parametrize(
     ("graph", "served", "refused", "advice"),
     [
-        ("piper_tts", SPEECH, CHAT, "voice_chat"),
-        ("qwen3_tts", SPEECH, EMBEDDINGS, "such as embed"),
-        ("voice_chat", CHAT, SPEECH, "piper_tts"),
-        ("speech_to_speech", CHAT, CLASSIFY, "such as classify"),
-        ("qwen3_omni", CHAT, SPEECH, "qwen3_tts"),
-        ("embed", EMBEDDINGS, CHAT, "qwen3_omni"),
-        ("classify", CLASSIFY, EMBEDDINGS, "such as embed"),
+        ("piper_tts", [SPEECH, "/tts/websocket", "/tts/bytes"], CHAT, "voice_chat"),
+        ("qwen3_tts", [SPEECH, "/tts/websocket", "/tts/bytes"], EMBEDDINGS, "such as embed"),
+        ("voice_chat", [CHAT, "/v1/realtime"], SPEECH, "piper_tts"),
+        ("speech_to_speech", [CHAT, "/v1/realtime", "/v1/audio/transcriptions"], CLASSIFY, "such as classify"),
+        ("qwen3_omni", [CHAT, "/v1/realtime"], SPEECH, "qwen3_tts"),
+        ("embed", [EMBEDDINGS], CHAT, "qwen3_omni"),
+        ("classify", [CLASSIFY], EMBEDDINGS, "such as embed"),
     ],
 )
 def test_a_route_that_the_graph_cannot_serve_says_which_graph_can(graph, served, refused, advice):
     offer = Capabilities(Graph.load(graph), graph)
-    assert offer.routes == [served]
-    with pytest.raises(ApiError, match=f"{advice}.*This one serves {served}"):
+    assert offer.routes == served
+    with pytest.raises(ApiError, match=f"{advice}.*This one serves {served[0]}"):
         offer.require(refused)
 
 
@@ -339,7 +339,7 @@ def test_a_route_that_the_graph_cannot_serve_says_which_graph_can(graph, served,
         (CHAT, {"messages": ask([{"type": "video_url"}])}, None, "needs `video_url`"),
         (CHAT, {"messages": ask("refuse"), "stream": True}, None, "cannot be sung"),
         (CHAT, {"messages": ask("a"), "n": 2}, "n", "not supported"),
-        (CHAT, {"messages": ask("a"), "tools": [{}]}, "tools", "not supported"),
+        (CHAT, {"messages": ask("a"), "tools": [{}]}, "tools", "takes no `tools`"),
         (CHAT, {"messages": [{"role": "assistant", "audio": {"id": "a"}}]}, "messages[0].audio.id", "transcript"),
         (CHAT, {"messages": ask("a"), "chat_template_kwargs": {"enable_thinking": "no"}}, THINKING, "boolean"),
         (EMBEDDINGS, {"input": []}, "input", "at least 1"),
@@ -367,12 +367,13 @@ def test_a_request_can_lower_a_limit_of_the_graph_but_not_lift_it(server, asked,
 
 
 @pytest.mark.parametrize("headers", [{}, {"Authorization": "Bearer open"}, {"Authorization": KEY}])
-def test_every_v1_route_needs_the_key_and_no_other_does(server, headers):
+def test_every_route_of_the_api_needs_the_key_and_no_other_does(server, headers):
     with httpx2.Client(base_url=server.url, headers=headers, trust_env=False) as stranger:
         paths = stranger.get("/openapi.json").json()["paths"]
         for path, methods in (paths | {"/": ["get"]}).items():
             for method in methods:
-                assert stranger.request(method, path).status_code == (401 if path.startswith("/v1") else 200), path
+                expected = 401 if path.startswith(("/v1", "/tts")) else 200
+                assert stranger.request(method, path).status_code == expected, path
     assert {SPEECH, CHAT, EMBEDDINGS, "/v1/models", "/health", "/ready", "/metrics"} <= set(paths)
 
 

@@ -184,7 +184,7 @@ def test_a_sound_is_heard_once_for_each_salt(listener, windows):
 
 
 def test_the_oldest_transcript_is_let_go_and_heard_the_same_again(monkeypatch, windows):
-    monkeypatch.setattr(stage, "_KEPT_BYTES", 600)  # room for one
+    monkeypatch.setattr(stage, "_KEPT_BYTES", 1300)  # room for one
     listener = build(Listener, MODEL)
     windows.clear()
     said = [QUESTION, QUESTION, OTHER, QUESTION]

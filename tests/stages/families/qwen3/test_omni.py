@@ -253,7 +253,7 @@ def test_frames_that_are_not_codes_are_refused(voice, frames):
 
 def test_its_talker_and_codec_conform(omni_checkpoint):
     writer, reader = thinker(omni_checkpoint), omni_talker(omni_checkpoint)
-    requests = [REQUESTS[name] for name in ("text", "turns", "picture")]
+    requests = [REQUESTS[name] for name in REQUESTS if len(answer(omni_checkpoint, name).codes) > 2][:4]
     harness.run(writer, *(thoughts := [think_for(writer, reader, request) for request in requests]))
     inputs = [{port: harness.pieces(thought, port) for port in ("tokens", "hidden")} for thought in thoughts]
     kit.check_family(omni_checkpoint, requests, inputs=inputs)

@@ -16,8 +16,8 @@ from omni_orchestrate.cluster.placement import place
 from omni_orchestrate.errors import GraphError
 from omni_orchestrate.graph.graph import Graph
 from omni_orchestrate.stages import Frames, SetupError
+from omni_orchestrate.stages.codec import streaming
 from omni_orchestrate.stages.engine import sampler
-from omni_orchestrate.stages.families.qwen3 import vocoder
 from omni_orchestrate.stages.layers import kernels
 from omni_orchestrate.stages.loading import checkpoint
 
@@ -94,7 +94,7 @@ def test_omnis_experts_are_refused_but_its_predictor_can_be_rounded(omni_checkpo
 def test_the_fastest_codec_stays_near_the_makers_in_a_batch_at_any_chunk(model, monkeypatch, has_bfloat16):
     if has_bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
         pytest.skip("oneDNN cannot even imitate bfloat16 on this CPU")
-    for module in (checkpoint, vocoder):
+    for module in (checkpoint, streaming):
         monkeypatch.setattr(module, "cpu_has_bfloat16", lambda: has_bfloat16)
     frames, samples = tiny_tts.recorded_answer("1b7", "long")
     stage = codec(model, dtype="fastest")

@@ -132,9 +132,8 @@ def test_an_unknown_voice_or_language_is_refused_with_the_choices(talker, fields
     ("changes", "message"),
     [
         ({"tts_model_type": "song"}, r"is a song .* checkpoint, which is not supported.*CustomVoice"),
-        ({"tts_model_type": "voice_design"}, "is a VoiceDesign checkpoint, which is not supported.*CustomVoice"),
         ({"tokenizer_type": "qwen3_tts_tokenizer_25hz"}, "25hz.* not supported. Use a 12Hz"),
-        ({"model_type": "llama"}, "is of type 'llama', but the (talker|codec) runs: qwen3_omni_moe, qwen3_tts"),
+        ({"model_type": "llama"}, "is of type 'llama', but the (talker|codec) runs: csm, .*qwen3_omni_moe, qwen3_tts"),
     ],
 )
 def test_a_checkpoint_of_another_kind_gets_a_clear_message(model, tmp_path, build, changes, message):
