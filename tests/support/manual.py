@@ -159,4 +159,5 @@ class Reader:
             for before, file in [('"data": "', "question.wav"), ("image/jpeg;base64,", "photo.jpg")]:
                 if f"{before}BASE64" in text:
                     text = text.replace(f"{before}BASE64", before + base64.b64encode(Path(file).read_bytes()).decode())
-            assert self._pipelines[graph].generate(json.loads(text)).token_ids, example.place
+            result = self._pipelines[graph].generate(json.loads(text))
+            assert result.token_ids or len(result.audio), example.place
