@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+import math
 import wave
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import cache
@@ -27,6 +28,7 @@ _KEPT = 10 * RATE  # while nobody speaks
 _SEMANTIC = {"low": (0.8, 8), "medium": (0.44, 4), "auto": (0.44, 4), "high": (0.2, 2)}
 # A frame that is no louder than the room is not judged, so that a silent caller costs almost nothing.
 _SILENT, _LOUDEST_ROOM, _ABOVE_ROOM = 3e-4, 0.01, 1.4
+_GATHERED = 0.25  # seconds of such sound that are resampled together, since each call has a price
 
 _vad = cache(SileroVad)
 
@@ -41,6 +43,7 @@ class Turns:
         """`has_finished` gives None if there is no model to ask."""
         self._limits, self._has_finished = limits, has_finished
         self._resampler, self._rate = Resampler(RATE), 0
+        self._gathered: list[Array] = []  # at the caller's rate
         self._pcm = bytearray()
         self._first = self._judged = 0  # samples: before those in `_pcm`, and those that the detector has passed
         self._state: Array = np.zeros((2, 1, 128), np.float32)
@@ -51,6 +54,7 @@ class Turns:
         self._deadline: float | None = None  # the seconds of silence that end this turn, once Smart Turn has spoken
 
     def clear(self) -> None:
+        self._take_gathered()
         self._drop_before(self._end)
         self._judged = self._first
         self._reset()
@@ -68,6 +72,7 @@ class Turns:
         return wav_file(pcm := self._pcm[: 2 * (self._judged - self._first)]), len(pcm) / 2 / RATE
 
     def take_all(self) -> tuple[bytes, float]:
+        self._take_gathered()
         if self.held_seconds < LEAST_SECONDS - 0.005:  # the resampler holds a few samples back
             raise TooShort(f"a turn needs {LEAST_SECONDS:g} s of sound, and {self.held_seconds:.2f} s have come")
         self._judged = self._end
@@ -82,14 +87,16 @@ class Turns:
                 f"more than {self._limits.sound_seconds:g} s of sound would be waiting, the graph's "
                 "`conversation.sound_seconds`. Commit or clear it first."
             )
+        if detection and self.is_quiet and rate == self._rate and self._can_wait(samples):
+            self._gathered.append(samples.copy())
+            return
+        self._take_gathered()
         if rate != self._rate:
             self._resampler, self._rate = Resampler(RATE), rate
         for start in range(0, len(samples), rate // 4):
             if start:
                 await asyncio.sleep(0)  # a long recording holds up no other conversation
-            piece = samples[start : start + rate // 4]
-            piece = piece if rate == RATE else self._resampler.push(piece, rate)
-            self._pcm += pcm_of(piece)
+            self._take(samples[start : start + rate // 4])
             if detection is None:
                 self._judged = self._end
             while detection and self._judged + FRAME <= self._end:
@@ -98,6 +105,18 @@ class Turns:
                     if mark.kind == "ended":
                         self._drop_before(self._judged)
                         self._reset()
+
+    def _can_wait(self, samples: Array) -> bool:
+        has_room = sum(map(len, self._gathered), len(samples)) < _GATHERED * self._rate
+        return has_room and len(samples) > 0 and _level(samples) <= self._quiet_level
+
+    def _take_gathered(self) -> None:
+        if self._gathered:
+            self._take(np.concatenate(self._gathered))
+            self._gathered.clear()
+
+    def _take(self, samples: Array) -> None:
+        self._pcm += pcm_of(samples if self._rate == RATE else self._resampler.push(samples, self._rate))
 
     async def _judge(self, detection: TurnDetection) -> Mark | None:
         probability = self._probability(self._samples(self._judged, self._judged + FRAME))
@@ -135,13 +154,17 @@ class Turns:
         return silence >= (detection.silence_duration_ms / 1000 if self._deadline is None else self._deadline)
 
     def _probability(self, frame: Array) -> float:
-        level, probability = float(np.sqrt(frame.dot(frame) / FRAME)), 0.0
-        if self.is_speaking or self._onset or level > max(_SILENT, _ABOVE_ROOM * self._room):
+        level, probability = _level(frame), 0.0
+        if self.is_speaking or self._onset or level > self._quiet_level:
             probability, self._state = _vad().judge(np.concatenate([self._context, frame]), self._state)
         if probability < 0.1 and not self.is_speaking:  # it falls quickly, and rises slowly
             self._room = min(self._room + (level - self._room) * (0.2 if level < self._room else 0.05), _LOUDEST_ROOM)
         self._context = frame[-CONTEXT:]
         return probability
+
+    @property
+    def _quiet_level(self) -> float:
+        return max(_SILENT, _ABOVE_ROOM * self._room)
 
     @property
     def _end(self) -> int:
@@ -164,6 +187,10 @@ class Turns:
 
 class TooShort(RequestError):
     pass
+
+
+def _level(samples: Array) -> float:
+    return math.sqrt(samples.dot(samples) / len(samples))
 
 
 def pcm_of(samples: Array) -> bytes:

@@ -71,6 +71,12 @@ def test_silence_is_hardly_judged_and_not_kept(monkeypatch, level):
     assert len(judged) < 60 and turns.held_seconds < 10.5
 
 
+def test_quiet_pieces_that_wait_to_be_resampled_are_part_of_a_turn_that_the_caller_ends():
+    turns = Turns(ConversationOptions(), None)
+    assert marks(np.split(silence(0.2), 10), turns=turns) == []
+    assert turns.take_all()[1] == pytest.approx(0.2, abs=0.005)
+
+
 def test_a_click_is_no_turn_and_endless_speech_is_ended_at_the_limit():
     assert marks([silence(1), silence(0.02, level=0.5), silence(1)]) == []
     found = marks([np.tile(spoken(FIRST), 6)], sound_seconds=2)
