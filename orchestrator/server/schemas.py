@@ -16,7 +16,7 @@ MOST_INPUTS = 2048
 class Body(BaseModel):
     """Fields that it does not know are passed over, since clients send many that change nothing here."""
 
-    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+    model_config = ConfigDict(strict=True, allow_inf_nan=False, protected_namespaces=())
 
     @model_validator(mode="before")
     @classmethod

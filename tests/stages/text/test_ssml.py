@@ -1,5 +1,6 @@
 """The user has the last word: by SSML, by a lexicon, or by turning it all off."""
 
+import msgspec
 import pytest
 from support.harness import build, outcome, pieces, run, start
 
@@ -117,5 +118,5 @@ def test_only_the_callers_own_text_is_ssml(stage):
 def test_a_lexicon_that_cannot_be_followed_is_refused():
     with pytest.raises(SetupError, match="only a Piper talker takes phonemes"):
         build(Speakable, lexicon={"a": {"phonemes": "eɪ"}})
-    with pytest.raises(ValueError, match="not one word"):
+    with pytest.raises(msgspec.ValidationError, match="not one word"):
         build(Speakable, lexicon={"New York": "the city"})

@@ -31,7 +31,7 @@ def source(request: Request) -> Iterator[Frames]:
 
 
 def test_speech_is_encoded_and_streamed_as_by_transformers_across_a_kill_and_is_understood(cluster, tmp_path):
-    texts = [text.replace("/ ", "") for text in QUESTIONS[:4]]
+    texts = [text.replace("/ ", "") for text in QUESTIONS[:5]]
     sound = torch.from_numpy(np.concatenate([np.pad(spoken(text, "ljspeech"), RATE // 5) for text in texts]))
     reference = transformers.MimiModel.from_pretrained(MIMI)
     with torch.inference_mode():
