@@ -2,7 +2,7 @@
 
 import json
 
-import jsonschema_rs
+import jsonschema
 import pytest
 import transformers
 from support import harness
@@ -173,7 +173,8 @@ class TestForced:
         schemas = {tool["function"]["name"]: tool["function"].get("parameters", {"const": {}}) for tool in MORE_TOOLS}
         for job in jobs:
             ((name, arguments),) = calls_of(job)
-            assert jsonschema_rs.is_valid(schemas[name], arguments) and harness.outcome(job) == "stop"
+            assert jsonschema.Draft202012Validator(schemas[name]).is_valid(arguments)
+            assert harness.outcome(job) == "stop"
             assert not harness.pieces(job, "text")
         assert [calls_of(job)[0][0] for job in jobs[:2]] == ["get_weather"] * 2
         harness.run(stage, again := self.ask(stage, named, seed=0, journal=harness.recorded(jobs[0])))
