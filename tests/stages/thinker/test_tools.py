@@ -38,7 +38,8 @@ MORE_TOOLS = [*TOOLS, {"type": "function", "function": PICK}, {"type": "function
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("caller")
-    make_llm(folder, vocab_size=VOCABULARY + len(TAGS), head_dim=32, max_position_embeddings=2048)
+    rows = VOCABULARY + len(TAGS) + 15  # more than the tokenizer has, as in released models
+    make_llm(folder, vocab_size=rows, head_dim=32, max_position_embeddings=2048)
     add_reasoning(folder, TOOL_TEMPLATE)
     return folder
 
