@@ -3,8 +3,9 @@
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
+from unittest import mock
 
 import torch
 from vllm import EngineArgs, LLMEngine
@@ -33,6 +34,16 @@ class _Meter(StatLoggerBase):
         pass
 
 
+class _CpuGenerator(torch.Generator):
+    """vLLM rewinds a seeded request's generator after each part of a split prompt. The CPU's own raises at that."""
+
+    def get_offset(self) -> int:
+        return 0
+
+    def set_offset(self, offset: int) -> "_CpuGenerator":
+        return self
+
+
 class VllmEngine:
     def __init__(self, setup: Setup, defaults: Mapping[str, Any], fixed: Mapping[str, Any]) -> None:
         if (current_platform.device_type or "cuda") != setup.device:
@@ -48,6 +59,7 @@ class VllmEngine:
         self.meter = meter = _Meter()
         self.llm = LLMEngine.from_engine_args(EngineArgs(**self.arguments), stat_loggers=[lambda *_, **__: meter])
         self.config = self.llm.model_config
+        self._on_cpu = setup.device == "cpu"
         self._names = map(str, itertools.count())
 
     def render(self, prompt: dict[str, Any]) -> dict[str, Any]:
@@ -78,7 +90,8 @@ class VllmEngine:
         return bool(self.llm.has_unfinished_requests())
 
     def step(self) -> list[Any]:
-        outputs: list[Any] = _or_exit(self.llm.step)
+        with mock.patch.object(torch, "Generator", _CpuGenerator) if self._on_cpu else nullcontext():
+            outputs: list[Any] = _or_exit(self.llm.step)
         return outputs
 
     def ask_workers(self, function: Callable[[Any], Any]) -> Any:

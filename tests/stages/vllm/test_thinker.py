@@ -174,6 +174,13 @@ class TestHiddenStates:
             self.check(job, model, ids, 10)
         assert max(len(piece.states) for piece in harness.pieces(jobs[-1], "hidden")) <= 24
 
+    def test_a_sampled_reply_to_a_prompt_that_is_split_follows_its_seed(self, stage):
+        replies = []
+        for salt, seed in enumerate((1, 1, 2)):
+            harness.run(stage, job := think(stage, prompt(70, 9), 10, temperature=5, seed=seed, cache_salt=str(salt)))
+            replies.append(tokens(job))
+        assert replies[0] == replies[1] != replies[2]
+
     def test_they_stream_while_the_reply_is_made(self, stage):
         job = think(stage, prompt(5), 50, wanted=WITH_STATES)
         harness.run(stage, job, steps=4)
