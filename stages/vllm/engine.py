@@ -64,20 +64,16 @@ class VllmEngine:
 
     def render(self, prompt: dict[str, Any]) -> dict[str, Any]:
         """A prompt as the engine takes it, with the placeholders of its sounds and pictures expanded."""
-        try:
+        with refusing("the prompt"):
             rendered: dict[str, Any] = self.llm.renderer.render_cmpl([prompt])[0]
-        except (VLLMClientError, ValueError) as error:
-            raise RequestError(f"vLLM refuses the prompt: {error}") from None
         return rendered
 
     def new_name(self) -> str:
         return next(self._names)
 
     def add(self, name: str, rendered: dict[str, Any], params: Any, priority: int = 0, lora: Any = None) -> None:
-        try:
+        with refusing("the request"):
             self.llm.add_request(name, rendered, params, lora_request=lora, priority=priority)
-        except (VLLMClientError, ValueError) as error:
-            raise RequestError(f"vLLM refuses the request: {error}") from None
 
     def abort(self, name: str) -> None:
         """Frees its blocks at once. A request that has ended is ignored."""
@@ -111,6 +107,14 @@ class VllmEngine:
 
     def close(self) -> None:
         self.llm.engine_core.shutdown()
+
+
+@contextmanager
+def refusing(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (VLLMClientError, ValueError) as error:
+        raise RequestError(f"vLLM refuses {what}: {error}") from None
 
 
 def _or_exit(call: Callable[[], Any]) -> Any:

@@ -23,7 +23,7 @@ from ..thinker.reply import HiddenFeed, Reply
 from ..thinker.stage import ThinkerParams
 from .adapters import Adapters
 from .connector import ask_for_rows, extraction_arguments
-from .engine import VllmEngine
+from .engine import VllmEngine, refusing
 from .hidden import Extraction
 from .version import check_version
 
@@ -229,6 +229,7 @@ class VllmThinker(BaseThinker):
             )
         return asked or room
 
+    @refusing("the params")
     def _sampling(self, run: _Run, name: str, limit: int) -> Any:
         job, done = run.job, len(run.reply.tokens)
         sampling = sampling_for(self._checkpoint, job.params)

@@ -177,9 +177,11 @@ class TestHiddenStates:
     def test_a_sampled_reply_to_a_prompt_that_is_split_follows_its_seed(self, stage):
         replies = []
         for salt, seed in enumerate((1, 1, 2)):
-            harness.run(stage, job := think(stage, prompt(70, 9), 10, temperature=5, seed=seed, cache_salt=str(salt)))
+            harness.run(stage, job := think(stage, prompt(70, 9), 10, temperature=2, seed=seed, cache_salt=str(salt)))
             replies.append(tokens(job))
         assert replies[0] == replies[1] != replies[2]
+        with pytest.raises(RequestError, match="vLLM refuses the params: temperature"):
+            think(stage, prompt(5), temperature=5)
 
     def test_they_stream_while_the_reply_is_made(self, stage):
         job = think(stage, prompt(5), 50, wanted=WITH_STATES)
