@@ -66,6 +66,8 @@ def reference_seconds(config):
     for tensor in [*model.parameters(), *model.buffers()]:
         for part in tensor.data.view(-1).split(len(noise)):
             part.copy_(noise[: len(part)])
+    model.codec_model = transformers.MimiModel(config.codec_config).eval()  # its buffers hold its strides
+    model.lm_head.weight[2048:] = model.depth_decoder.codebooks_head.weight[..., 2048:] = 0  # ids that Mimi lacks
     settings = {"do_sample": False, "depth_decoder_do_sample": False, "output_audio": True}
     for streams, frames in [(1, 1), (1, FRAMES), (8, FRAMES)]:
         ids = torch.randint(256, (streams, len(TEXT) + 5))
