@@ -147,6 +147,18 @@ class TestWithoutHiddenStates:
         assert hits == [0, 0, 0, BLOCK, BLOCK]
 
 
+@pytest.mark.usefixtures("model")
+def test_a_sampled_reply_to_a_prompt_that_is_split_follows_its_seed(folder):
+    with opened(Thinker, folder, engine="vllm", max_batch=4, prefill_chunk=24, context=256, memory_gib=0.01) as stage:
+        replies = []
+        for salt, seed in enumerate((1, 1, 2)):
+            harness.run(stage, job := think(stage, prompt(70, 9), 10, temperature=2, seed=seed, cache_salt=str(salt)))
+            replies.append(tokens(job))
+        assert replies[0] == replies[1] != replies[2]
+        with pytest.raises(RequestError, match="vLLM refuses the params: temperature"):
+            think(stage, prompt(5), temperature=5)
+
+
 class TestHiddenStates:
     @pytest.fixture(scope="class")
     @staticmethod
@@ -173,15 +185,6 @@ class TestHiddenStates:
         for job, ids in zip(jobs, prompts, strict=True):
             self.check(job, model, ids, 10)
         assert max(len(piece.states) for piece in harness.pieces(jobs[-1], "hidden")) <= 24
-
-    def test_a_sampled_reply_to_a_prompt_that_is_split_follows_its_seed(self, stage):
-        replies = []
-        for salt, seed in enumerate((1, 1, 2)):
-            harness.run(stage, job := think(stage, prompt(70, 9), 10, temperature=2, seed=seed, cache_salt=str(salt)))
-            replies.append(tokens(job))
-        assert replies[0] == replies[1] != replies[2]
-        with pytest.raises(RequestError, match="vLLM refuses the params: temperature"):
-            think(stage, prompt(5), temperature=5)
 
     def test_they_stream_while_the_reply_is_made(self, stage):
         job = think(stage, prompt(5), 50, wanted=WITH_STATES)
