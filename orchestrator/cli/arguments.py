@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import os
+from importlib.metadata import version
 
 AUDIO_FORMATS = ("wav", "mp3", "opus", "aac", "flac", "pcm")  # the server's, whose module is slow to import
 
@@ -34,6 +35,7 @@ def _port(text: str) -> int:
 
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("omni-orchestrate", description="Serve models that listen, think and speak.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version('omni-orchestrate')}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     graph = argparse.ArgumentParser(add_help=False)
     graph.add_argument("graph", metavar="GRAPH", help="a YAML file, or the name of a shipped graph")

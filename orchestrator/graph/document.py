@@ -1,7 +1,9 @@
 """A graph file as plain data that remembers the line of each key, with overrides applied."""
 
+import json
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass
 from importlib import resources
@@ -19,6 +21,7 @@ Keys = tuple[str | int, ...]
 MAX_CHARACTERS = 1 << 20
 MAX_VALUES = 20_000  # with aliases expanded
 MAX_DEPTH = 32
+_NUMBER_OR_FLAG = re.compile(r"true|false|-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?")
 
 
 class _Loader(yaml.SafeLoader):
@@ -55,6 +58,21 @@ class _Place:
     folder: Path  # what a relative path there is relative to
 
 
+@dataclass
+class _Unset:
+    """Stands for a missing environment variable until the overrides are in, since one may replace it."""
+
+    error: GraphError
+
+
+def _unset(value: Any) -> Iterator[_Unset]:
+    if isinstance(value, _Unset):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _unset(item)
+
+
 class Document:
     def __init__(self, name: str, folder: Path, text: str) -> None:
         self._name, self._folder = name, folder
@@ -88,6 +106,8 @@ class Document:
             raise document.error((), "a graph is a mapping with `stages` and `outputs`. See `omni-orchestrate init`.")
         for dotted, value in (overrides or {}).items():
             document._set(dotted, str(value) if isinstance(value, Path) else deepcopy(value))
+        for unset in _unset(document.data):
+            raise unset.error
         return document
 
     def error(self, keys: Keys, message: str) -> GraphError:
@@ -120,6 +140,10 @@ class Document:
         self._values += 1
         if self._values > MAX_VALUES or len(keys) > MAX_DEPTH:
             raise self.error(keys, f"a graph may hold {MAX_VALUES} values, {MAX_DEPTH} deep, with aliases expanded")
+        if node.tag == "!env":
+            return self._variable(node, keys)
+        if node.tag.startswith("!"):
+            raise self.error(keys, f"there is no tag '{node.tag}'. Write !env NAME, or put the value in quotes")
         if isinstance(node, yaml.SequenceNode):
             return [self._child(item, item, (*keys, index)) for index, item in enumerate(node.value)]
         if not isinstance(node, yaml.MappingNode):
@@ -140,6 +164,19 @@ class Document:
             else:
                 own[key.value] = self._child(key, value, (*keys, key.value))
         return merged | own
+
+    def _variable(self, node: yaml.Node, keys: Keys) -> Any:
+        """`!env NAME` or `!env [NAME, default]`. What the variable holds is never read as YAML."""
+        parts = node.value if isinstance(node, yaml.SequenceNode) else [node]
+        if len(parts) not in (1, 2) or not isinstance(parts[0], yaml.ScalarNode) or not parts[0].value.isidentifier():
+            raise self.error(keys, "write !env NAME or !env [NAME, default], with a name of letters, digits and '_'")
+        name = parts[0].value
+        if text := os.environ.get(name):
+            return json.loads(text) if keys[-1:] != ("model",) and _NUMBER_OR_FLAG.fullmatch(text) else text
+        if len(parts) == 2:
+            return self._build(parts[1], keys)
+        advice = f"Set it, or give a default: !env [{name}, default]"
+        return _Unset(self.error(keys, f"the environment variable {name} is not set, or is empty. {advice}"))
 
     def _child(self, marker: yaml.Node, node: yaml.Node, keys: Keys) -> Any:
         self._places[keys] = _Place(f"{self._name}:{marker.start_mark.line + 1}", self._folder)
