@@ -16,6 +16,7 @@ from .cluster.launcher import ray_address, ray_is_running
 from .cluster.placement import place_locally
 from .driver.driver import Driver
 from .driver.feeding import Feeder
+from .driver.fleet import check_change
 from .driver.request_plan import RequestLike, RequestPlan, fields_of, plan_request
 from .driver.request_state import Reader, RequestState
 from .errors import OverloadedError
@@ -124,6 +125,23 @@ class Pipeline:
     async def astatus(self) -> list[Replica]:
         return await asyncio.shield(asyncio.wrap_future(self._status()))
 
+    def scale(self, stage: str, replicas: int) -> None:
+        """Return when the stage has that many replicas, all ready. The stages of its worker change with it.
+
+        Raises `StageError` if a new one finds no room or cannot load. The others go on serving.
+        """
+        self._change(stage, replicas).result()
+
+    async def ascale(self, stage: str, replicas: int) -> None:
+        await asyncio.shield(asyncio.wrap_future(self._change(stage, replicas)))
+
+    def restart(self, stage: str) -> None:
+        """Replace the stage's replicas one at a time, and return when all are new. No request is lost."""
+        self._change(stage, None).result()
+
+    async def arestart(self, stage: str) -> None:
+        await asyncio.shield(asyncio.wrap_future(self._change(stage, None)))
+
     def close(self) -> None:
         """Fail what is still running, and return when every process that the pipeline started has gone."""
         self._driver.close()
@@ -188,6 +206,13 @@ class Pipeline:
         plan = plan_request(self._graph, request, local_files=self._local_files, playback_speed=speed)
         mailbox = Mailbox(self._driver.call)
         return plan.id, plan.seed, mailbox, partial(self._abort, self._submit(plan, mailbox, on_this_loop))
+
+    def _change(self, stage: str, replicas: int | None) -> Future[None]:
+        check_change(self._graph, stage, replicas)
+        done: Future[None] = Future()
+        if not self._driver.call(lambda: self._driver.fleet.change(stage, replicas, done)):
+            raise self._driver.why_stopped()
+        return done
 
     def _status(self) -> Future[list[Replica]]:
         status: Future[list[Replica]] = Future()

@@ -96,7 +96,7 @@ class Replica:
     stage: str
     index: int
     worker: str  # replicas with the same worker and index share a process
-    state: str  # "starting", "ready", or "dead" once it has been given up
+    state: str  # "starting", "ready", "leaving" while it is being removed, or "dead" once it has been given up
     pid: int | None
     node: str | None  # Ray's node id
     active_requests: int

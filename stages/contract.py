@@ -170,6 +170,7 @@ class Stage:
     reads_prompt: ClassVar[bool] = True  # False spares it `messages` and `prompt_embeds`, which can be large
     # True promises that the same request, seed, input and journal give the same output again.
     resumable: ClassVar[bool] = False
+    movable: ClassVar[bool] = True  # False if resuming cuts a job short, so that only a crash may cause it
     journal_entry: ClassVar[Any] = Any  # the type that `Job.record` takes
 
     def __init_subclass__(cls, **options: Any) -> None:

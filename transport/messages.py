@@ -165,6 +165,7 @@ class Stats(_Message, frozen=True):
     audio_seconds: float
     shared_blocks: int
     gauges: dict[str, Any]
+    paused: int = 0  # jobs that wait for a reader
 
 
 class LostLink(_Message, frozen=True):

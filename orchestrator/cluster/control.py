@@ -22,11 +22,33 @@ class Cluster(_Control, frozen=True):
     node: str  # the driver's
     host: str | None  # its IP address, where there may be other nodes
     machines: list[Machine]
+    setup_seconds: float  # that Ray may spend on a `runtime_env`
+
+
+class Hold(_Control, frozen=True):
+    """The supervisor answers with `Granted`, once there is room."""
+
+    bundle: int
+    resources: dict[str, float]
+    labels: dict[str, str]
+
+
+class Granted(_Control, frozen=True):
+    bundle: int
+
+
+class Release(_Control, frozen=True):
+    bundle: int
+
+
+class Draining(_Control, frozen=True):
+    nodes: frozenset[str]
 
 
 class Reserve(_Control, frozen=True):
-    bundles: list[dict[str, float]]
-    labels: list[dict[str, str]]
+    """All or none. The supervisor answers with `Reserved`."""
+
+    bundles: list[Hold]
     seconds: float
 
 
@@ -69,6 +91,7 @@ class Kill(_Control, frozen=True):
 class Died(_Control, frozen=True):
     replica: str
     cause: str
+    out_of_memory: bool = False
 
 
 class Broken(_Control, frozen=True):
@@ -77,7 +100,7 @@ class Broken(_Control, frozen=True):
     cause: str
 
 
-Control = Cluster | Reserve | Reserved | Spawn | Kill | Died | Broken
+Control = Cluster | Reserve | Reserved | Hold | Granted | Release | Draining | Spawn | Kill | Died | Broken
 
 
 class ControlLink:

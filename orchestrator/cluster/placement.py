@@ -7,6 +7,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import psutil
 from msgspec import Struct
 
 from ..graph.graph import Graph, StageNode
@@ -42,7 +43,7 @@ def summed(assignments: list[Assignment]) -> dict[str, float]:
     total: Counter[str] = Counter()
     for assignment in assignments:
         total.update(assignment.resources)
-    return dict(total)
+    return {name: round(amount, 4) for name, amount in total.items()}  # Ray's precision
 
 
 @dataclass
@@ -91,7 +92,7 @@ def local_gpus() -> int:
 
 def place_locally(graph: Graph) -> Placement:
     """On this machine alone. Raises `GraphError` if it does not fit."""
-    machine = Machine({"CPU": local_cpus(), "GPU": local_gpus()})
+    machine = Machine({"CPU": local_cpus(), "GPU": local_gpus(), "memory": psutil.virtual_memory().total})
     placement = place(graph, has_gpus=machine.resources["GPU"] > 0)
     check_fit(graph, placement, [machine])
     return placement
@@ -102,16 +103,12 @@ def place(graph: Graph, *, has_gpus: bool) -> Placement:
     groups: dict[tuple[str, int], Bundle] = {}
     for node in graph.nodes.values():
         config = node.config
-        gpus = {"cpu": 0, "auto": config.gpus if has_gpus else 0, "cuda": config.gpus or 1}[node.device]
         if node.device == "auto" and config.gpus and not has_gpus:
             notice = "No GPU was found, so the stages run on the CPU, in float32."
             placement.notice = f"{notice} {graph.cpu_hint}" if graph.cpu_hint else notice
-        asked = {"GPU": gpus, "CPU": config.cpus, **config.resources}
-        shares = gpus or len(graph.sharing(node.name)) > 1
         for index in range(config.replicas):
-            placement.assignments.append(
-                assignment := Assignment(node.name, index, {key: value for key, value in asked.items() if value})
-            )
+            placement.assignments.append(assignment := _assign(node, index, has_gpus))
+            shares = assignment.gpus or len(graph.sharing(node.name)) > 1
             if assignment.resources or config.labels:
                 name = f"card {config.card}" if config.card is not None and shares else node.worker
                 _join(graph, node, groups.setdefault((name, index), Bundle([], {})), assignment)
@@ -127,6 +124,21 @@ def place(graph: Graph, *, has_gpus: bool) -> Placement:
         for assignment in bundle.assignments:
             assignment.bundle = index
     return placement
+
+
+def place_process(graph: Graph, stage: str, index: int, *, has_gpus: bool) -> Bundle:
+    """One more replica of each stage in that stage's worker."""
+    bundle = Bundle([], {})
+    for node in (graph.nodes[name] for name in graph.sharing(stage)):
+        _join(graph, node, bundle, _assign(node, index, has_gpus))
+    return bundle
+
+
+def _assign(node: StageNode, index: int, has_gpus: bool) -> Assignment:
+    config = node.config
+    gpus = {"cpu": 0, "auto": config.gpus if has_gpus else 0, "cuda": config.gpus or 1}[node.device]
+    asked = {"GPU": gpus, "CPU": config.cpus, **config.resources}
+    return Assignment(node.name, index, {key: value for key, value in asked.items() if value})
 
 
 def _join(graph: Graph, node: StageNode, group: Bundle, assignment: Assignment) -> None:

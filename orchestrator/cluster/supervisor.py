@@ -3,7 +3,6 @@
 import contextlib
 import os
 import threading
-import time
 from concurrent.futures import Future, wait
 from functools import partial
 from pathlib import Path
@@ -12,15 +11,16 @@ from typing import Any
 import msgspec
 import psutil
 import ray
-from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from ray.exceptions import OutOfMemoryError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from ..transport.messages import Hello
 from .actor import StageActor
-from .control import Broken, Cluster, ControlLink, Died, Kill, Reserve, Reserved, Spawn
+from .control import Broken, Cluster, ControlLink, Died, Draining, Granted, Hold, Kill, Release, Reserve, Reserved, Spawn
+from .nodes import alive_nodes, draining_nodes, node_for_unreserved, setup_seconds
 from .placement import Machine, summed
+from .reservations import Reservations
 
-_TOKEN_RESOURCE = {"memory": 1.0}  # Ray takes no empty bundle, and a stage may ask only for labels
 _WATCH_SECONDS = 0.5
 _GRACE_SECONDS = 1.0  # for a stage to finish its step and close
 
@@ -30,7 +30,8 @@ class Supervisor:
 
     def __init__(self, link: ControlLink, *, embedded: bool) -> None:
         self._link, self._embedded = link, embedded
-        self._group: PlacementGroup | None = None
+        self._reservations = Reservations()
+        self._unreserved: dict[str, str | None] = {}  # the node of each process that is in no bundle
         self._actors: dict[str, tuple[Any, Future[Died]]] = {}
         self._over, self._ray_died = threading.Event(), False
 
@@ -38,14 +39,20 @@ class Supervisor:
         """Serve until the driver closes the link."""
         try:
             threading.Thread(target=self._watch, args=(self._ray_processes(),), daemon=True).start()
+            threading.Thread(target=self._follow_cluster, daemon=True).start()
             self._link.send(self._cluster())
             while message := self._link.receive():
-                if isinstance(message, Reserve):
-                    self._reserve(message)
-                elif isinstance(message, Spawn):
-                    self._spawn(message)
-                elif isinstance(message, Kill):
-                    self._kill(message)
+                match message:
+                    case Reserve():  # the driver says nothing while it waits, so any news means that it has left
+                        self._link.send(Reserved(self._reservations.hold_all(message, self._link.has_news)))
+                    case Hold():
+                        self._reservations.hold(message)
+                    case Release():
+                        self._reservations.release(message.bundle)
+                    case Spawn():
+                        self._spawn(message)
+                    case Kill():
+                        self._kill(message)
         except Exception as error:
             self._link.send(Broken(f"Ray failed: {type(error).__name__}: {error}"))
         finally:
@@ -57,7 +64,7 @@ class Supervisor:
     def _ray_processes(self) -> dict[str, psutil.Process]:
         """Those without which nothing can be started again: this node's raylet, and an embedded Ray's GCS."""
         here = ray.get_runtime_context().get_node_id()
-        (node,) = (node for node in ray.nodes() if node["NodeID"] == here)  # type: ignore[no-untyped-call]
+        (node,) = (node for node in alive_nodes() if node["NodeID"] == here)
         found = {}
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
@@ -79,63 +86,69 @@ class Supervisor:
                 self._link.send(Broken(f"Ray's {name} on this machine has died, so the pipeline cannot go on"))
                 return
 
+    def _follow_cluster(self) -> None:
+        draining = frozenset[str]()
+        while not self._over.wait(_WATCH_SECONDS) and ray.is_initialized():
+            with contextlib.suppress(Exception):  # Ray's head may be back in a moment, and `_watch` sees it go for good
+                for bundle in self._reservations.newly_granted():
+                    self._link.send(Granted(bundle))
+                if not self._embedded and (now := draining_nodes()) != draining:
+                    self._link.send(Draining(draining := now))
+
     def _cluster(self) -> Cluster:
-        alive = [node for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
         return Cluster(
             node=ray.get_runtime_context().get_node_id(),
             host=None if self._embedded else ray.util.get_node_ip_address(),  # type: ignore[no-untyped-call]
-            machines=[Machine(node["Resources"], node.get("Labels", {})) for node in alive],
+            machines=[Machine(node["Resources"], node.get("Labels", {})) for node in alive_nodes()],
+            setup_seconds=setup_seconds(),
         )
-
-    def _reserve(self, message: Reserve) -> None:
-        granted = not message.bundles
-        if message.bundles:
-            bundles = [bundle or _TOKEN_RESOURCE for bundle in message.bundles]
-            self._group = placement_group(bundles, bundle_label_selector=message.labels)
-            deadline = time.monotonic() + message.seconds
-            # The driver says nothing while it waits, so anything on the link means that it has left.
-            while not granted and time.monotonic() < deadline and not self._link.has_news():
-                granted = self._group.wait(1)
-        self._link.send(Reserved(granted))
 
     def _kill(self, message: Kill) -> None:
         actor, _ = self._actors.pop(message.replica)
+        self._unreserved.pop(message.replica, None)
         for process in message.hellos:  # Ray asks a process to end, and a frozen one cannot
             if process.address.node == ray.get_runtime_context().get_node_id():
                 _kill_process(process)
-            elif any(node["Alive"] and node["NodeID"] == process.address.node for node in ray.nodes()):  # type: ignore[no-untyped-call]
+            elif any(node["NodeID"] == process.address.node for node in alive_nodes()):
                 there = {"ray.io/node-id": process.address.node}
                 ray.remote(_kill_process).options(num_cpus=0, label_selector=there, max_retries=0).remote(process)
         ray.kill(actor)
 
     def _spawn(self, spawn: Spawn) -> None:
         name, assignments = spawn.specs[0].replica, [spec.assignment for spec in spawn.specs]
-        others = {key: round(amount, 4) for key, amount in summed(assignments).items()}  # Ray's precision
+        others = summed(assignments)
         bundle = next((assignment.bundle for assignment in assignments if assignment.bundle is not None), None)
         options: dict[str, Any] = {
             "num_cpus": others.pop("CPU", 0),
             "num_gpus": others.pop("GPU", 0),
+            "memory": others.pop("memory", None),
             "resources": others,
             "max_restarts": 0,  # Ray would take a second to report a death
         }
-        if self._group and bundle is not None:
-            options["scheduling_strategy"] = PlacementGroupSchedulingStrategy(self._group, bundle)
+        if bundle is not None:
+            options["scheduling_strategy"] = PlacementGroupSchedulingStrategy(self._reservations[bundle], 0)
+        elif not self._embedded and (node := node_for_unreserved(self._unreserved.values())):
+            options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(node, soft=True)
+            self._unreserved[name] = node
         actor: Any = ray.remote(StageActor).options(**options).remote()
         life = actor.serve.remote(msgspec.msgpack.encode(spawn)).future()
         self._actors[name] = (actor, life)
         life.add_done_callback(partial(self._report, name))
 
     def _report(self, replica: str, life: Future[Died]) -> None:
-        error = life.exception()
-        self._link.send(Died(replica, f"died.\nRay says: {error}") if error else life.result())
+        if (error := life.exception()) is None:
+            self._link.send(life.result())
+        elif isinstance(error, OutOfMemoryError):
+            self._link.send(Died(replica, f"was killed, as its node ran out of memory.\nRay says: {error}", True))
+        else:
+            self._link.send(Died(replica, f"died (it was killed, or crashed).\nRay says: {error}"))
 
     def _release(self) -> None:
         wait([life for _, life in self._actors.values()], _GRACE_SECONDS)
         if ray.is_initialized():  # if the user has shut Ray down, any call would start another
             for actor, _ in self._actors.values():
                 ray.kill(actor)
-            if self._group:
-                remove_placement_group(self._group)
+            self._reservations.release_all()
 
 
 def _kill_process(hello: Hello) -> None:

@@ -45,9 +45,9 @@ class Admission:
                 self._streams -= 1
                 self._demand -= plan.playback.speed
 
-    def observe(self, stage: str, before: Stats | None, now: Stats) -> None:
+    def observe(self, stage: str, before: Stats | None, now: Stats, replicas: int) -> None:
         node = self._graph.nodes[stage]
-        busy = (now.busy_seconds - (before.busy_seconds if before else 0)) / node.config.replicas
+        busy = (now.busy_seconds - (before.busy_seconds if before else 0)) / max(replicas, 1)
         audio = now.audio_seconds - (before.audio_seconds if before else 0) if stage == self._speaker else 0
         with self._lock:
             self._capacity.add(node.worker, busy, audio)

@@ -1,5 +1,6 @@
 """The table of requests in flight: it starts their attempts, ends them, and starts them again after a failure."""
 
+import contextlib
 import itertools
 import weakref
 from collections.abc import Callable
@@ -13,9 +14,11 @@ from ..stages import RequestError
 from ..transport import messages as m
 from ..transport.channel import Gap
 from ..transport.wire import Unsendable
-from .replicas import Later, Replicas, ReplicaState
+from .replica_state import Process, ReplicaState
+from .replicas import Replicas
 from .request_plan import RequestPlan
 from .request_state import Progress, RequestState
+from .spawner import Later
 
 # A request that was in a stage for two of its deaths, and got no further in between, is a suspect. Suspects run one at
 # a time, so a third death points at one request, or a fourth if newcomers were beside it for the third.
@@ -73,7 +76,7 @@ class Dispatcher:
 
     def on_death(self, replica: ReplicaState, cause: str, *, give_up: bool = False) -> None:
         # A resumable stage does not wait for its `Began` to arrive, so it may have begun any request that it holds.
-        colocated, blame = self._replicas.colocated(replica), set[int]()
+        colocated, blame = replica.process.replicas, set[int]()
         for each in colocated:
             blame |= each.active if self._graph.nodes[each.assignment.stage].kind.resumable else each.begun
         self._replace(replica, cause, blame or {key for each in colocated for key in each.active}, give_up=give_up)
@@ -85,8 +88,8 @@ class Dispatcher:
     def _replace(
         self, replica: ReplicaState, cause: str, blame: set[int], *, give_up: bool = False, counts: bool = True
     ) -> None:
-        stage, colocated = replica.assignment.stage, self._replicas.colocated(replica)
-        hit = [state for state in self._running.values() if any(map(state.relies_on, colocated))]
+        stage, colocated = replica.assignment.stage, replica.process.replicas
+        hit = self.relying_on(replica.process)
         working = [state for state in hit if state.key in blame]
         stages = [each.assignment.stage for each in colocated]
         culprits = [state for state in working if state.count_crash(stages) >= _CULPRIT + (len(working) > 1)]
@@ -104,12 +107,29 @@ class Dispatcher:
             self.abort(state, StageError(stage, f"{cause}\n{why}"))
         self.start_waiting()
 
+    def relying_on(self, process: Process) -> list[RequestState]:
+        return [state for state in self._running.values() if any(map(state.relies_on, process.replicas))]
+
+    def can_move(self, state: RequestState) -> bool:
+        """Whether starting it again would cost it nothing but time."""
+        return not self._cannot_resume(state) and all(self._graph.nodes[stage].kind.movable for stage in state.running)
+
+    def move(self, state: RequestState) -> bool:
+        """Start it again from the journal, if that is safe and every stage has a replica to take it now."""
+        with contextlib.suppress(StageError):
+            if self.can_move(state) and all(self._choose(state).values()):
+                self._restart(state, [])
+                return True
+        return False
+
     def on_lost_link(self, lost: m.LostLink) -> None:
         """A connection broke, and what was on its way is gone, although both ends may be alive."""
         ends = {lost.replica, lost.peer}
         keys = [key for key, state in self._running.items() if ends <= state.peers]
 
         def act() -> None:  # a little later, because if one end has died then its requests are restarted anyway
+            if ends - self._replicas.by_name.keys() - {m.DRIVER}:
+                return
             for key in keys:
                 if state := self._running.get(key):
                     self._after_lost_link(state, f"the connection from {lost.replica} to {lost.peer} broke")
@@ -140,14 +160,15 @@ class Dispatcher:
         state.interrupt(dead)
         self._start(state)
 
+    def _choose(self, state: RequestState) -> dict[str, ReplicaState | None]:
+        return {
+            stage: self._replicas.choose(stage, plan.replica, plan.affinity, state.last_replicas.get(stage))
+            for stage, plan in state.plan.stages.items()
+        }
+
     def _start(self, state: RequestState) -> None:
         try:
-            chosen = {
-                stage: self._replicas.choose(
-                    stage, stage_plan.replica, state.last_replicas.get(stage, stage_plan.affinity)
-                )
-                for stage, stage_plan in state.plan.stages.items()
-            }
+            chosen = self._choose(state)
         except StageError as error:
             self._finish(state, error)
             return

@@ -10,8 +10,9 @@ import time
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 
-from ..cluster.control import Broken, Cluster, Died, Reserved
+from ..cluster.control import Broken, Cluster, Died, Draining, Granted, Reserved
 from ..cluster.folders import private_folder, remove_folder
 from ..cluster.launcher import Launcher
 from ..errors import PipelineError, StageError
@@ -19,15 +20,20 @@ from ..graph.graph import Graph
 from ..transport import messages as m
 from ..transport.endpoint import Endpoint, Poller, new_secret
 from .admission import Admission
+from .autoscaler import Autoscaler
 from .dispatcher import Dispatcher
+from .fleet import Fleet
 from .models import pin_models
-from .replicas import Abilities, Replicas, ReplicaState
+from .replica_state import ReplicaState
+from .replicas import Abilities, Replicas
 from .request_plan import RequestPlan
 from .request_state import Reader, RequestState
+from .spawner import Spawner
 from .watchdog import Watchdog
 
 _REMINDER_SECONDS = 20
 _MESSAGES_PER_TURN = 256
+_CAUSE_SECONDS = 0.5  # for Ray to say why a process died, where the caller will get an error
 
 
 class Driver:
@@ -35,6 +41,7 @@ class Driver:
 
     replicas: Replicas
     dispatcher: Dispatcher
+    fleet: Fleet
 
     def __init__(self, graph: Graph, progress: Callable[[str], None]) -> None:
         self.graph, self._show = graph, progress
@@ -94,8 +101,10 @@ class Driver:
                 os.close(self._wakeups)
                 os.close(self._waker)
             self._run_calls()
-            for state in list(self.dispatcher.states) if self.started.done() else []:
-                self.dispatcher.abort(state, self.why_stopped())
+            if self.started.done():
+                self.fleet.close(self.why_stopped())
+                for state in list(self.dispatcher.states):
+                    self.dispatcher.abort(state, self.why_stopped())
         if not self.started.done():
             self.started.set_exception(self._stopped)
 
@@ -138,9 +147,15 @@ class Driver:
                 self.later(_REMINDER_SECONDS, self._remind)
             case Reserved():
                 raise self.replicas.no_room
+            case Granted():
+                self.replicas.on_granted(message.bundle)
+            case Draining():
+                self.fleet.draining = message.nodes
             case Died():
                 if replica := self.replicas.by_name.get(message.replica):
                     self._on_death(replica, message.cause)
+                elif message.out_of_memory:
+                    self._progress(f"{message.replica.partition('.')[0]} {message.cause}")
             case _:
                 raise PipelineError(message.cause if isinstance(message, Broken) else "Ray has stopped")
 
@@ -151,13 +166,14 @@ class Driver:
         )
         self._cleanup.callback(self._endpoint.close, linger_ms=200)
         self._poller.add(self._endpoint.inbox, self._read_inbox)
-        self.replicas = Replicas(self.graph, self._launcher.link, self._endpoint, self.later, self._progress)
+        link, driver = self._launcher.link, (self._endpoint.address, self._folder, secret)
+        spawner = Spawner(self.graph, link, cluster, driver, self.later, partial(self._on_death, give_up=True))
+        self.replicas = Replicas(self.graph, spawner, self._endpoint, self.later, self._progress)
         self._cleanup.callback(self.replicas.shut_down)
         self.dispatcher = Dispatcher(self.graph, self.replicas, self.later, self._admission.leave)
         self._watchdog = Watchdog(self.graph, self.replicas, self.dispatcher, self.later)
-        self.replicas.reserve(
-            cluster, self._folder, secret, lambda replica, why: self._on_death(replica, why, give_up=True)
-        )
+        self.fleet = Fleet(self.graph, self.replicas, self.dispatcher, self.later, self._progress)
+        self.replicas.reserve(cluster, link)
 
     def _remind(self) -> None:
         if not self.started.done():
@@ -188,20 +204,27 @@ class Driver:
                 self.replicas.on_ready(replica, message)
                 self.dispatcher.start_waiting()
                 if not self.started.done() and not self.replicas.loading():
+                    self.fleet.tick()
+                    Autoscaler(self.graph, self.replicas, self.dispatcher, self.fleet, self.later).tick()
                     self.started.set_result(self.replicas.abilities())
             case m.Stats():
-                self._admission.observe(replica.assignment.stage, replica.stats, message)
-                replica.stats, replica.silence, replica.overrun = message, 0, 0
+                stage = replica.assignment.stage
+                self._admission.observe(stage, replica.stats, message, self.replicas.working(stage))
+                replica.on_stats(message)
             case m.LostLink():
                 self.dispatcher.on_lost_link(message)
 
-    def _on_lost(self, name: str) -> None:
-        if replica := self.replicas.by_name.get(name):
-            seconds = self.graph.limits.heartbeat_seconds
-            self._on_death(replica, f"died (it was killed, or crashed), or did not answer for {seconds:g} s.")
+    def _on_lost(self, name: str, *, waited: bool = False) -> None:
+        if (replica := self.replicas.by_name.get(name)) is None:
+            return
+        if not waited and (not replica.ready or any(map(self.dispatcher.would_be_lost, replica.begun))):
+            self.later(_CAUSE_SECONDS, partial(self._on_lost, name, waited=True))
+            return
+        seconds = self.graph.limits.heartbeat_seconds
+        self._on_death(replica, f"died (it was killed, or crashed), or did not answer for {seconds:g} s.")
 
     def _on_death(self, replica: ReplicaState, cause: str, *, give_up: bool = False) -> None:
-        if others := [each.assignment.stage for each in self.replicas.colocated(replica) if each is not replica]:
+        if others := [each.assignment.stage for each in replica.process.replicas if each is not replica]:
             cause += f"\nIt shared its worker with {', '.join(others)}."
         if not self.started.done():
             self.replicas.replace(replica, cause, give_up=True)

@@ -14,13 +14,14 @@ from ..graph.graph import REQUEST, Edge, Graph
 from ..results import Result, Span
 from ..stages import Audio, RequestError, Role, Tokens, Words
 from ..stages.payloads import join, size
+from ..stages.playback import Playback
 from ..transport import messages as m
 from ..transport.channel import Receiver, Sender
 from ..transport.input_log import InputLogs
 from ..transport.messages import DRIVER
 from ..transport.wire import typed
 from .outputs import REPEAT, Outputs
-from .replicas import ReplicaState
+from .replica_state import ReplicaState
 from .request_plan import RequestPlan
 
 Send = Callable[[str, m.Message], object]
@@ -86,6 +87,15 @@ class RequestState:
     @property
     def key(self) -> int:
         return self._attempt.key
+
+    @property
+    def running(self) -> set[str]:
+        """The stages that have not finished."""
+        return self._attempt.running
+
+    @property
+    def playback(self) -> Playback | None:
+        return self._playback
 
     @property
     def complete(self) -> bool:

@@ -9,7 +9,9 @@ import time
 from ..graph.graph import Graph
 from ..stages.registry import STAGES
 from .dispatcher import Dispatcher
-from .replicas import Later, Replicas, ReplicaState
+from .replica_state import ReplicaState
+from .replicas import Replicas
+from .spawner import Later
 
 BUILT_IN_STEP_SECONDS = 300
 
@@ -51,7 +53,7 @@ class Watchdog:
         if not replica.active:
             replica.silence = replica.overrun = 0
             return
-        colocated, limits = self._replicas.colocated(replica), self._graph.limits
+        colocated, limits = replica.process.replicas, self._graph.limits
         in_step = {key for each in colocated for key in each.in_step if self._dispatcher.is_running(key)}
         longest = limits.step_seconds
         if longest == "auto":

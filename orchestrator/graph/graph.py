@@ -18,7 +18,7 @@ from ..stages.payloads import DIVISIBLE
 from ..voices import VoiceFolder
 from .document import Document, Keys
 from .registry import NotAStage, find_stage
-from .schema import VERSION, ConversationOptions, Device, GraphFile, Limits, Routing, ServeOptions, StageConfig
+from .schema import VERSION, ConversationOptions, Device, GraphFile, Limits, ReplicaRange, Routing, ServeOptions, StageConfig
 from .validation import Invalid, convert
 
 REQUEST = "request"  # the source of `request.text`, and the reader of the graph's outputs
@@ -35,6 +35,7 @@ class StageNode:
     model: str | None
     device: Device
     options: dict[str, Any]
+    scaling: ReplicaRange | None
 
     @property
     def worker(self) -> str:
@@ -154,7 +155,10 @@ class Graph:
             raise error(keys, f"{owner} must be a mapping, such as {{uses: {name}}}")
         if "uses" not in data and (typos := get_close_matches("uses", data, n=1, cutoff=0.7)):
             raise error((*keys, typos[0]), f"{owner} has no option '{typos[0]}'. Did you mean 'uses'?")
-        common = StageConfig.__struct_fields__
+        common, scaling = StageConfig.__struct_fields__, None
+        if isinstance(data.get("replicas"), dict):
+            scaling = self._convert(data["replicas"], ReplicaRange, (*keys, "replicas"), f"`replicas` of {owner}", "key")
+            data = data | {"replicas": scaling.min}
         config = self._convert({key: data[key] for key in data if key in common}, StageConfig, keys, owner, "option")
         folder = self.document.folder((*keys, "uses"))
         try:
@@ -173,7 +177,7 @@ class Graph:
             model = self._model(model, (*keys, "model") if config.model else ("model",))
         elif kind.needs_model:
             raise error(keys, f"{owner} needs a `model`: a hub name or a folder, here or at the top of the graph")
-        node = StageNode(name, kind, config, folder, model, config.device or file.device, options)
+        node = StageNode(name, kind, config, folder, model, config.device or file.device, options, scaling)
         try:
             node.params({})
         except Invalid as cause:
@@ -283,7 +287,7 @@ class Graph:
             if (host := self.nodes.get(node.worker)) and host.worker != node.worker:
                 raise self.document.error(keys, f"stage '{host.name}' is itself in worker '{host.worker}'. Name that.")
             for other in (self.nodes[name] for name in self.sharing(node.name)):
-                if (node.config.replicas, node.config.card) != (other.config.replicas, other.config.card):
+                if len({(each.config.replicas, each.scaling, each.config.card) for each in (node, other)}) > 1:
                     raise self.document.error(
                         keys,
                         f"stages '{other.name}' and '{node.name}' share a worker, so they need the same `replicas` "

@@ -8,6 +8,7 @@ from msgspec import Meta
 from ..stages import Settings
 
 VERSION = 1
+MAX_REPLICAS = 1024
 
 Device = Literal["auto", "cpu", "cuda"]
 Route = Literal[
@@ -65,6 +66,18 @@ class GraphFile(Settings, frozen=True, kw_only=True):
     outputs: Annotated[dict[str, str | None], Meta(min_length=1)]
 
 
+class ReplicaRange(Settings, frozen=True, kw_only=True):
+    """`replicas`, for a stage that scales by itself."""
+
+    min: Annotated[int, Meta(ge=1, le=MAX_REPLICAS)] = 1
+    max: Annotated[int, Meta(ge=1, le=MAX_REPLICAS)]
+    shrink_seconds: Annotated[float, Meta(ge=1)] = 120  # for which fewer replicas must have been enough
+
+    def __post_init__(self) -> None:
+        if self.min > self.max:
+            raise ValueError(f"`min` is {self.min}, which is above `max`")
+
+
 class StageConfig(Settings, frozen=True):
     """The keys that every stage has. All others are the stage's own options."""
 
@@ -79,7 +92,7 @@ class StageConfig(Settings, frozen=True):
     labels: dict[str, str] = {}
     worker: Annotated[str, Meta(pattern=r"^\w[\w-]*\Z")] | None = None  # stages that name the same one share a process
     threads: Annotated[int, Meta(ge=1, le=1024)] | None = None
-    replicas: Annotated[int, Meta(ge=1, le=1024)] = 1
+    replicas: Annotated[int, Meta(ge=1, le=MAX_REPLICAS)] = 1  # at the start
     params: dict[str, Any] | None = None
 
 

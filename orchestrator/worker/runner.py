@@ -59,7 +59,7 @@ class StageRunner:
         began = time.perf_counter()
         if busy := self._deliver() | self._flush() | self._step() | self._flush():
             self._stats.busy_seconds += time.perf_counter() - began
-        self._stats.report_if_due(bool(self._by_key))
+        self._stats.report_if_due(self._by_job)
         return busy
 
     def read_inbox(self) -> None:
@@ -133,7 +133,7 @@ class StageRunner:
                 self._stage.add(channels.job)
             except Exception as error:
                 channels.job.fail(error)
-            self._stats.report_if_due(True)  # many slow ones in a row are not one long step
+            self._stats.report_if_due(self._by_job)  # many slow ones in a row are not one long step
 
     def _job(self, start: m.Start) -> Job:
         asks: dict[str, list[Any]] = {}

@@ -1,10 +1,11 @@
-"""Counts a replica's work, and reports it to the driver for `Pipeline.status`, admission and the metrics."""
+"""Counts a replica's work, and reports it to the driver for `Pipeline.status`, admission, scaling and the metrics."""
 
 import time
+from collections.abc import Collection
 
 from msgspec.structs import asdict
 
-from ..stages import Stage
+from ..stages import Job, Stage
 from ..transport.endpoint import Endpoint
 from ..transport.messages import DRIVER, Stats
 
@@ -18,13 +19,12 @@ class StatsReporter:
         self.step_seconds = self.busy_seconds = self.audio_seconds = self._reported_at = 0.0
         self.has_news = False
 
-    def report_if_due(self, has_jobs: bool) -> None:
+    def report_if_due(self, jobs: Collection[Job]) -> None:
         """With jobs it reports even if nothing has changed: the driver takes silence for a step that runs on."""
-        self.has_news = self.has_news or has_jobs
+        self.has_news = self.has_news or bool(jobs)
         if self.has_news and time.monotonic() - self._reported_at >= REPORT_SECONDS:
             blocks = len(self._endpoint.arena.blocks_in_use()) if self._endpoint.arena else 0
             seconds = self.step_seconds, self.busy_seconds, self.audio_seconds
-            self._endpoint.send(
-                DRIVER, Stats(self._replica, self.steps, *seconds, blocks, asdict(self._stage.gauges()))
-            )
-            self._reported_at, self.has_news = time.monotonic(), has_jobs or blocks > 0  # readers free blocks silently
+            gauges, paused = asdict(self._stage.gauges()), sum(job.paused for job in jobs)
+            self._endpoint.send(DRIVER, Stats(self._replica, self.steps, *seconds, blocks, gauges, paused))
+            self._reported_at, self.has_news = time.monotonic(), bool(jobs or blocks)  # readers free blocks silently

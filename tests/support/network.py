@@ -5,7 +5,7 @@ from collections import defaultdict, deque
 from types import SimpleNamespace
 
 from omni_orchestrate.cluster.placement import Assignment
-from omni_orchestrate.driver.replicas import ReplicaState
+from omni_orchestrate.driver.replica_state import ReplicaState
 from omni_orchestrate.driver.request_plan import plan_request
 from omni_orchestrate.driver.request_state import RequestState
 from omni_orchestrate.stages import Setup
