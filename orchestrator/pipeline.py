@@ -40,7 +40,7 @@ class Pipeline:
         if not ray_is_running() and not ray_address():
             place_locally(graph)  # what cannot fit is refused before Ray starts
         self._graph, self._local_files, self._spill = graph, local_files, spill
-        self._driver = Driver(graph, progress if callable(progress) else _to_stderr if progress else lambda _: None)
+        self._driver = Driver(graph, progress if callable(progress) else _to_stderr if progress else None)
         atexit.register(self.close)
         try:
             self.voices, self.takes_sound, self.takes_tools, self.takes_reference = self._driver.started.result()
@@ -55,7 +55,7 @@ class Pipeline:
         """Start a graph file, or a shipped graph by name, and return when every stage has loaded.
 
         `overrides` maps dotted paths to values, as `--set` does. `progress` may be a function that takes each line;
-        the pipeline's own thread calls it, so it must not wait for the pipeline.
+        the pipeline's own thread calls it, so it must not wait for the pipeline. With False, lines go to `logging`.
         """
         return cls(Graph.load(os.fspath(graph), overrides), progress)
 

@@ -191,6 +191,11 @@ class Stage:
         """What `Setup.model` will be in every replica. It is asked once, in the caller's process."""
         return model
 
+    @staticmethod
+    def download(model: str, options: Any) -> bool:
+        """Fetch all that it would as it loads, and return True. `omni-orchestrate download` calls it."""
+        return False
+
     @classmethod
     def loads_alone(cls, options: Any) -> bool:
         """True if it measures its whole GPU's memory as it loads. The stages on that card then load one at a time."""

@@ -16,7 +16,7 @@ import numpy as np
 from msgspec.structs import asdict
 
 from .background import END, WAIT, Background, Pump
-from .contract import Job, Settings, Setup, Stage
+from .contract import Gauges, Job, Settings, Setup, Stage
 from .job_queue import JobQueue
 from .payloads import Audio, Frames, Tokens, join
 from .request import Request
@@ -105,6 +105,9 @@ class FunctionStage(Stage):
     def close(self) -> None:
         if self._background:
             self._background.close()
+
+    def gauges(self) -> Gauges:
+        return Gauges(queued=max(0, self.queue.runnable() - (self._chosen is None)))
 
     def next_job(self) -> Job | None:
         """The job that the next step will serve."""

@@ -41,6 +41,9 @@ class JobQueue:
             self._places[job] = (job.request.priority, next(self._clock), 0)
         return job
 
+    def runnable(self) -> int:
+        return sum(map(_can_run, self._offered))
+
     def forget(self, job: Job) -> None:
         if job in self._offered:
             self._withdraw(job)

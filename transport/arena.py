@@ -6,11 +6,12 @@ block is collected, so giving a block back takes no message.
 """
 
 import bisect
-import contextlib
 import mmap
 import os
 import secrets
 import weakref
+import zlib
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,7 +38,7 @@ class Arena:
         os.ftruncate(self._fd, size)
         self._memory = np.frombuffer(mmap.mmap(self._fd, size), np.uint8)
         self._blocks: list[_Block] = []
-        self.id = ArenaId(os.getpid(), self._fd, secrets.token_bytes(16))
+        self.id = ArenaId(os.getpid(), self._fd, secrets.token_bytes(16), own_rights())
         self._memory[:16] = np.frombuffer(self.id.nonce, np.uint8)
 
     def put(self, data: Bytes, reader: str) -> int | None:
@@ -72,6 +73,15 @@ class Arena:
         self._memory = np.empty(0, np.uint8)
 
 
+def own_rights() -> int:
+    """If a process can map the arena of another with the same rights, then that one can map its arena too."""
+    status = Path("/proc/self/status").read_text().splitlines()
+    identity = [line.split()[1:] for line in status if line.startswith(("Uid:", "Gid:", "CapPrm:"))]
+    namespaces = [path.stat().st_ino for kind in ("pid", "user") if (path := Path("/proc/self/ns", kind)).exists()]
+    # Once a process has changed its user, Linux gives its descriptors to root.
+    return zlib.crc32(f"{identity} {namespaces} {Path('/proc/self/fd').stat().st_uid}".encode())
+
+
 class Attached:
     """A reader's view of another process's arena. Raises OSError if that cannot be reached."""
 
@@ -86,13 +96,6 @@ class Attached:
             os.close(fd)
         if self._memory[:16] != arena.nonce:
             raise OSError(f"{path} is another process's arena")
-
-    @classmethod
-    def works(cls, arena: ArenaId) -> bool:
-        with contextlib.suppress(OSError):
-            cls(arena)
-            return True
-        return False
 
     def take(self, start: int, length: int) -> Bytes:
         if start < _HEAD or length < 0:

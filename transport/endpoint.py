@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import math
+import os
 import secrets
 import sys
 from collections.abc import Callable
@@ -11,8 +12,8 @@ from typing import Any, NamedTuple
 
 import zmq
 
-from .arena import Arena, Attached
-from .messages import Address, Message
+from .arena import Arena
+from .messages import Address, Message, Unread
 from .wire import MESSAGE_LIMIT, Handover, Malformed, MessageDecoder, MessageEncoder
 
 log = logging.getLogger(__name__)
@@ -109,8 +110,32 @@ class Endpoint:
             return
         self.disconnect(name)
         socket = self._context.socket(zmq.PUSH)
-        local = address.node == self.address.node
+        local = self._is_local(address)
         monitor = self._watch(name, socket) if watch or not local else None
+        self._dial(socket, address, local)
+        ours, theirs = self.address.arena, address.arena
+        reaches = address.node == self.address.node and theirs and self._decoder.attach(theirs)
+        self._peers[name] = _Peer(
+            socket, monitor, address, bool(reaches and ours and theirs and ours.rights == theirs.rights)
+        )
+
+    def sender_to(self, address: Address) -> Callable[[Message], None]:
+        """A connection of its own, without shared memory, which any one thread at a time may use."""
+        socket, encoder = self._context.socket(zmq.PUSH), MessageEncoder()
+        self._dial(socket, address, self._is_local(address))
+
+        def send(message: Message) -> None:
+            with contextlib.suppress(zmq.ZMQError):
+                socket.send_multipart(encoder.encode(message, None)[0], _NOBLOCK)
+
+        return send
+
+    def _is_local(self, address: Address) -> bool:
+        """Processes on one node may each have a /tmp, or a user, of their own."""
+        path = address.ipc.removeprefix("ipc://")
+        return address.node == self.address.node and (not address.tcp or os.access(path, os.W_OK, effective_ids=True))
+
+    def _dial(self, socket: zmq.Socket[bytes], address: Address, local: bool) -> None:
         if local:
             socket.connect(address.ipc)
         elif address.tcp:
@@ -120,11 +145,7 @@ class Endpoint:
             socket.setsockopt(zmq.CURVE_SECRETKEY, self._secret)
             socket.connect(address.tcp)
         else:
-            raise ValueError(f"{name} is on another node and does not listen on TCP")
-        # If we can map its arena then it can map ours: that takes the same user and pid namespace.
-        self._peers[name] = _Peer(
-            socket, monitor, address, bool(local and address.arena and Attached.works(address.arena))
-        )
+            raise ValueError("a peer is on another node and does not listen on TCP")
 
     def _watch(self, name: str, socket: zmq.Socket[bytes]) -> zmq.Socket[bytes]:
         interval = self._heartbeat_seconds * 1000 / 10
@@ -188,7 +209,9 @@ class Endpoint:
             try:
                 return self._decoder.decode(frames)
             except Malformed as error:
-                log.warning("dropped a malformed message: %s", error)
+                log.error("a message could not be read: %s", error)
+                if (key := self._decoder.key_of(frames)) is not None:
+                    return Unread(key, str(error))
         return None
 
     def close(self, linger_ms: int = 0) -> None:

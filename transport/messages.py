@@ -12,6 +12,7 @@ from typing import Any
 from msgspec import Struct
 
 DRIVER = "driver"  # its name as a peer
+PRINTED = "omni_orchestrate.printed"  # the logger of what stages print
 
 Seen = dict[str, tuple[int, bytes]]  # by stage: a position in its input log, and what follows it
 
@@ -29,6 +30,7 @@ class ArenaId(Struct, frozen=True, array_like=True):
     pid: int
     fd: int
     nonce: bytes  # pids and descriptors are reused
+    rights: int = 0  # its owner's: see `arena.own_rights`
 
 
 class Link(Struct, frozen=True, array_like=True):
@@ -173,6 +175,22 @@ class LostLink(_Message, frozen=True):
     peer: str
 
 
+class Unread(_Message, frozen=True):
+    """Stands for a message of that attempt whose arrays could not be read."""
+
+    key: int
+    cause: str
+
+
+class Log(_Message, frozen=True):
+    time: float
+    level: int
+    logger: str
+    text: str
+    stage: str
+    request: str | None
+
+
 class Peers(_Message, frozen=True):
     addresses: dict[str, Address]
 
@@ -184,5 +202,5 @@ class Shutdown(_Message, frozen=True):
 Message = (
     (Data | End | Credit)  # along an edge
     | (Start | Proceed | Played | Abort | Peers | Shutdown)  # from the driver
-    | (Began | Record | Done | Failure | Hello | Ready | Stats | LostLink)  # to the driver
+    | (Began | Record | Done | Failure | Hello | Ready | Stats | LostLink | Unread | Log)  # to the driver
 )

@@ -1,5 +1,6 @@
 """A message as ZMQ frames: a MessagePack header, then any tensors that are neither inline nor in the arena."""
 
+import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, get_origin
@@ -97,6 +98,18 @@ class MessageDecoder:
         finally:
             self._frames = ()
         return message
+
+    def key_of(self, frames: Sequence[Any]) -> int | None:
+        """Of a message that `decode` refused, if only its arrays are at fault."""
+        with contextlib.suppress(msgspec.MsgspecError, ValueError, RecursionError):
+            return getattr(msgpack.decode(frames[0], type=Message), "key", None)
+        return None
+
+    def attach(self, arena: ArenaId) -> bool:
+        """Map it now, so that it can still be read after either process has changed its user. False: out of reach."""
+        with contextlib.suppress(OSError):
+            self._arenas[arena] = self._arenas.get(arena) or Attached(arena)
+        return arena in self._arenas
 
     def detach(self, arena: ArenaId) -> None:
         """Views that are still held keep the memory mapped."""

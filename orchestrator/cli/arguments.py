@@ -47,6 +47,8 @@ def make_parser() -> argparse.ArgumentParser:
     check = commands.add_parser("check", parents=[graph], help="validate a graph and show its placement")
     check.add_argument("--gpus", type=int, metavar="N", help="plan for a machine with N GPUs, not for this one")
 
+    commands.add_parser("download", parents=[graph], help="fetch a graph's models, so that it starts with no network")
+
     run = commands.add_parser("run", parents=[graph], help="answer requests into a folder")
     run.description = "Without --text, --audio, --image, --video or --input, it reads a prompt from each line of stdin."
     run.add_argument("--text", help="one prompt")
@@ -73,6 +75,12 @@ def make_parser() -> argparse.ArgumentParser:
         default=os.environ.get("OMNI_ORCHESTRATE_API_KEY"),
         metavar="KEY",
         help="what every route to the graph then needs (default: $OMNI_ORCHESTRATE_API_KEY)",
+    )
+    serve.add_argument(
+        "--admin-key",
+        default=os.environ.get("OMNI_ORCHESTRATE_ADMIN_KEY"),
+        metavar="KEY",
+        help="turn on the routes that scale and restart stages (default: $OMNI_ORCHESTRATE_ADMIN_KEY)",
     )
     serve.add_argument(
         "--drain-seconds",
@@ -103,4 +111,10 @@ def make_parser() -> argparse.ArgumentParser:
         )
     for command in (run, serve):
         command.add_argument("--trace", metavar="FILE", help="write each request's timeline, for Perfetto to open")
+    for command in (run, serve, bench):
+        levels = ["debug", "info", "warning", "error"]
+        command.add_argument("--log-level", choices=levels, default="info", type=str.lower, help="(default: info)")
+        command.add_argument(
+            "--log-format", choices=["text", "json"], default="text", type=str.lower, help="(default: text)"
+        )
     return parser

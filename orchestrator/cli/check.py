@@ -2,7 +2,7 @@
 
 import argparse
 
-from ..cluster.launcher import ray_address
+from ..cluster.launcher import names_a_cluster
 from ..cluster.placement import Assignment, Bundle, Machine, Placement, check_fit, place, place_locally
 from ..graph.graph import Graph
 from .graph_argument import load_graph
@@ -10,7 +10,7 @@ from .standard_output import show
 
 
 def main(arguments: argparse.Namespace) -> int:
-    show(preview(load_graph(arguments), arguments.gpus, on_cluster=bool(ray_address())))
+    show(preview(load_graph(arguments), arguments.gpus, on_cluster=names_a_cluster()))
     return 0
 
 

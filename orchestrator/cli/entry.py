@@ -1,6 +1,7 @@
 """Runs a command. It imports a command's code only to run it, so that --help answers at once."""
 
 import io
+import logging
 import signal
 import sys
 from collections.abc import Sequence
@@ -8,8 +9,9 @@ from pkgutil import resolve_name
 
 from ..errors import GraphError, PipelineError, UsageError
 from .arguments import make_parser
+from .logs import configure_logs
 
-_COMMANDS = {"init": "init", "check": "check", "run": "run", "serve": "serve", "bench": "bench.command"}
+_COMMANDS = {name: name for name in ("init", "check", "download", "run", "serve")} | {"bench": "bench.command"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -17,6 +19,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = make_parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):  # JSON is UTF-8 in any locale, and a terminal shows what it can
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="replace")
+    if "log_level" in arguments:
+        configure_logs(arguments)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _interrupt)
     try:
@@ -24,7 +28,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         return 128 + signal.SIGPIPE
     except (UsageError, PipelineError, OSError) as error:
-        print(f"error: {_describe(error)}", file=sys.stderr)
+        if getattr(arguments, "log_format", None) == "json":
+            logging.getLogger(__name__).error("%s", _describe(error))
+        else:
+            print(f"error: {_describe(error)}", file=sys.stderr)
         return 2 if isinstance(error, UsageError | GraphError) else 1
     return status
 

@@ -29,6 +29,7 @@ from ..text_files import as_text
 from ..trace import TraceFile
 from .graph_argument import load_graph
 from .input_file import InputFile, InputRow, Layout
+from .logs import shows_progress
 from .output_folder import OutputFolder, encode_record, file_name, id_key
 from .standard_output import show
 
@@ -84,7 +85,7 @@ class BatchRun:
             with (
                 contextlib.closing(TraceFile(arguments.trace or os.devnull)) as trace,
                 ThreadPoolExecutor(arguments.concurrency) as pool,
-                Pipeline(graph, spill=folder.path) as pipeline,
+                Pipeline(graph, shows_progress(arguments), spill=folder.path) as pipeline,
                 tqdm(total=total, unit="request", disable=not arguments.input, mininterval=1, file=sys.stderr) as bar,
             ):
                 failures = 0

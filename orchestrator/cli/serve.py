@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import ipaddress
-import logging
 import socket
 import threading
 from collections.abc import Iterator
@@ -17,6 +16,8 @@ from ..server.api_errors import log
 from ..server.app import make_app
 from ..server.capabilities import Capabilities
 from ..server.service import Service
+from ..server.stalls import guarded_protocol
+from ..server.telemetry import Telemetry
 from ..trace import TraceFile
 from .graph_argument import load_graph
 
@@ -28,22 +29,26 @@ _PING_SECONDS = 60  # to answer a ping, after which a client counts as gone
 def main(arguments: argparse.Namespace) -> int:
     """Returns after SIGTERM or Ctrl-C, which the command line turns into `SystemExit`."""
     graph, key = load_graph(arguments), arguments.api_key
-    if key is not None and not (key and key == key.strip() and key.isascii() and key.isprintable()):
-        raise UsageError("the API key must be printable ASCII, not empty, and with no space at either end")
-    _log_to_stderr()
+    for name, given in (("API", key), ("admin", arguments.admin_key)):
+        if given is not None and not (given and given == given.strip() and given.isascii() and given.isprintable()):
+            raise UsageError(f"the {name} key must be printable ASCII, not empty, and with no space at either end")
     capabilities = Capabilities(graph, Path(arguments.graph).stem)
     if not capabilities.routes:
-        log.warning("warning: '%s' serves no route. %s", capabilities.name, capabilities.why_no_routes())
+        log.warning("'%s' serves no route. %s", capabilities.name, capabilities.why_no_routes())
     with contextlib.ExitStack() as cleanup:
         server_socket = cleanup.enter_context(_listen(arguments.host, arguments.port))
         host, port = server_socket.getsockname()[:2]
         url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         if key is None and not ipaddress.ip_address(host).is_loopback:
-            log.warning("warning: anyone who can reach %s can use it. Set --api-key.", url)
+            log.warning("anyone who can reach %s can use it. Set --api-key.", url)
         trace = cleanup.enter_context(contextlib.closing(TraceFile(arguments.trace))) if arguments.trace else None
-        service = Service(capabilities, trace, log_prompts=arguments.log_prompts)
+        if telemetry := Telemetry.from_environment():
+            cleanup.callback(telemetry.close)
+        service = Service(capabilities, trace, telemetry, log_prompts=arguments.log_prompts)
         config = uvicorn.Config(
-            make_app(service, key),
+            make_app(service, key, arguments.admin_key),
+            http=guarded_protocol(graph.serve.upload_seconds),
+            log_config=None,
             log_level="warning",
             access_log=False,
             ws="websockets-sansio",
@@ -57,7 +62,7 @@ def main(arguments: argparse.Namespace) -> int:
         with contextlib.ExitStack() as outlives_http, _running(config, server_socket) as ended:
             log.info("Listening on %s", url)
             try:
-                service.attach(outlives_http.enter_context(Pipeline(graph, local_files=False)))
+                service.attach(outlives_http.enter_context(Pipeline(graph, progress=False, local_files=False)))
             finally:
                 service.starting = False
             try:
@@ -72,12 +77,6 @@ def main(arguments: argparse.Namespace) -> int:
             else:
                 raise PipelineError("the HTTP server has stopped")
     return 0
-
-
-def _log_to_stderr() -> None:
-    log.addHandler(logging.StreamHandler())
-    log.setLevel(logging.INFO)
-    log.propagate = False
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -16,6 +16,7 @@ from ..stages import Setup, SetupError, Stage
 from ..transport.endpoint import Endpoint, Poller
 from ..transport.messages import DRIVER, Hello, LostLink, Ready
 from ..transport.wire import typed
+from ..worker.logs import forward_logs, working_on
 from ..worker.loop import serve
 from ..worker.runner import StageRunner
 from ..worker.waker import Waker
@@ -33,12 +34,13 @@ class StageActor:
         node = ray.get_runtime_context().get_node_id()
         with contextlib.ExitStack() as cleanup:
             folder = Path(spawn.socket_folder)
-            if node != spawn.driver.node:
+            if node != spawn.driver.node or not os.access(folder, os.W_OK | os.X_OK):
                 folder = private_folder()
                 cleanup.callback(remove_folder, folder)
             poller = Poller()
             # They stay open after a failure, so that the driver hears the cause before it sees a socket close.
             self._endpoints = [_greet(spawn, spec.replica, folder, node, poller) for spec in spawn.specs]
+            forward_logs(self._endpoints[0].sender_to(spawn.driver), spawn.specs[0].assignment.stage, spawn.log_level)
             return _live(spawn, self._endpoints, poller)
 
 
@@ -61,6 +63,7 @@ def _live(spawn: Spawn, endpoints: list[Endpoint], poller: Poller) -> Died:
         with contextlib.ExitStack() as cleanup:
             for spec, endpoint in zip(spawn.specs, endpoints, strict=True):
                 replica = spec.replica
+                working_on.set((spec.assignment.stage, None))
                 try:
                     stage = cleanup.enter_context(contextlib.closing(_build(spec, threads, wake)))
                     takes = map(

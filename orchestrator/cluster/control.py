@@ -80,6 +80,7 @@ class Spawn(_Control, frozen=True):
     socket_folder: str
     secret: str
     python_path: list[str]
+    log_level: int
     home: str | None  # the user's, where Ray's processes have a private one
 
 

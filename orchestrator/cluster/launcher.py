@@ -20,21 +20,32 @@ from pathlib import Path
 
 import psutil
 
+from ..errors import PipelineError
 from .control import Broken, ControlLink
 from .folders import remove_folder
 from .placement import local_cpus, local_gpus
 
 _PR_SET_CHILD_SUBREAPER = 36
 _EXIT_SECONDS = 30
+_PLAIN_OUTPUT = {"RAY_DISABLE_WORKER_LOG_PREFIX": "1", "RAY_COLOR_PREFIX": "0"}  # for what native code prints
 
 
 def ray_is_running() -> bool:
     return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
 
 
+def names_a_cluster() -> bool:
+    return os.environ.get("RAY_ADDRESS", "") not in ("", "local")
+
+
 def ray_address() -> str | None:
     address = os.environ.get("RAY_ADDRESS", "")
-    return None if address in ("", "local") else address
+    if "://" in address and not ray_is_running():
+        raise PipelineError(
+            f"RAY_ADDRESS is {address}, but a pipeline runs on a node of its cluster. On one, set it to `auto` or to "
+            "the head's HOST:6379. From elsewhere, use `ray job submit -- omni-orchestrate ...`."
+        )
+    return address if names_a_cluster() else None
 
 
 def embedded_environment(folder: Path) -> dict[str, str]:
@@ -80,7 +91,7 @@ class Launcher:
             self._runner = subprocess.Popen(
                 # Not -m: Ray would put this file's folder on the workers' path.
                 [sys.executable, "-Pc", f"import {__name__} as k; k.main()", *map(str, arguments)],
-                env={**os.environ, **(embedded_environment(folder) if self.embedded else {})},
+                env={**_PLAIN_OUTPUT, **os.environ, **(embedded_environment(folder) if self.embedded else {})},
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # what stages print must not mix with results

@@ -74,4 +74,7 @@ class Reservations:
 
 def _group(hold: Hold, near: str | None = None) -> PlacementGroup:
     bundle = hold.resources or _TOKEN_RESOURCE
-    return placement_group([bundle], "STRICT_PACK", bundle_label_selector=[hold.labels], _soft_target_node_id=near)
+    group: PlacementGroup = placement_group(
+        [bundle], "STRICT_PACK", bundle_label_selector=[hold.labels], _soft_target_node_id=near
+    )
+    return group

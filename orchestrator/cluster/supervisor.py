@@ -16,7 +16,20 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 
 from ..transport.messages import Hello
 from .actor import StageActor
-from .control import Broken, Cluster, ControlLink, Died, Draining, Granted, Hold, Kill, Release, Reserve, Reserved, Spawn
+from .control import (
+    Broken,
+    Cluster,
+    ControlLink,
+    Died,
+    Draining,
+    Granted,
+    Hold,
+    Kill,
+    Release,
+    Reserve,
+    Reserved,
+    Spawn,
+)
 from .nodes import alive_nodes, draining_nodes, node_for_unreserved, setup_seconds
 from .placement import Machine, summed
 from .reservations import Reservations

@@ -24,6 +24,7 @@ from .spawner import Later
 # a time, so a third death points at one request, or a fourth if newcomers were beside it for the third.
 _SUSPECT, _CULPRIT = 2, 3
 _LOST_LINKS = 5
+_DEATH_SECONDS = 0.5  # before a lost message is acted on: if its sender has died, the request is restarted anyway
 _SUSPECT_POLL_SECONDS = 0.2
 
 
@@ -127,14 +128,21 @@ class Dispatcher:
         ends = {lost.replica, lost.peer}
         keys = [key for key, state in self._running.items() if ends <= state.peers]
 
-        def act() -> None:  # a little later, because if one end has died then its requests are restarted anyway
+        def act() -> None:
             if ends - self._replicas.by_name.keys() - {m.DRIVER}:
                 return
             for key in keys:
                 if state := self._running.get(key):
                     self._after_lost_link(state, f"the connection from {lost.replica} to {lost.peer} broke")
 
-        self._later(0.5, act)
+        self._later(_DEATH_SECONDS, act)
+
+    def on_unread(self, unread: m.Unread) -> None:
+        def act() -> None:
+            if state := self._running.get(unread.key):
+                self._after_lost_link(state, f"a message could not be read ({unread.cause})")
+
+        self._later(_DEATH_SECONDS, act)
 
     def _after_lost_link(self, state: RequestState, cause: str) -> None:
         state.lost_links += 1

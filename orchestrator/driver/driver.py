@@ -26,6 +26,7 @@ from .fleet import Fleet
 from .models import pin_models
 from .replica_state import ReplicaState
 from .replicas import Abilities, Replicas
+from .reporter import Reporter
 from .request_plan import RequestPlan
 from .request_state import Reader, RequestState
 from .spawner import Spawner
@@ -43,8 +44,8 @@ class Driver:
     dispatcher: Dispatcher
     fleet: Fleet
 
-    def __init__(self, graph: Graph, progress: Callable[[str], None]) -> None:
-        self.graph, self._show = graph, progress
+    def __init__(self, graph: Graph, progress: Callable[[str], None] | None) -> None:
+        self.graph, self._report = graph, Reporter(progress)
         self.started: Future[Abilities] = Future()
         self._admission = Admission(graph)
         self._poller = Poller()
@@ -113,7 +114,7 @@ class Driver:
         self._cleanup.callback(remove_folder, self._folder)
         self._launcher = Launcher(self._folder)
         self._cleanup.callback(self._launcher.close)
-        self._progress("Starting Ray on loopback" if self._launcher.embedded else "Joining the Ray cluster")
+        self._report.say("Starting Ray on loopback" if self._launcher.embedded else "Joining the Ray cluster")
         self._models = pin_models(self.graph, on_cluster=not self._launcher.embedded)  # while Ray starts
         self._poller.add(self._wakeups, self._on_wakeup)
         self._poller.add(self._launcher.link.fileno(), self._read_link)
@@ -121,10 +122,6 @@ class Driver:
             self._poller.poll(self._timers[0][0] - time.monotonic() if self._timers else None)
             while self._timers and self._timers[0][0] <= time.monotonic():
                 heapq.heappop(self._timers)[2]()
-
-    def _progress(self, line: str) -> None:
-        with contextlib.suppress(Exception):  # such as a closed pipe, which is no reason to fail every request
-            self._show(line)
 
     def _stop(self, why: PipelineError) -> None:
         self._stopped = self._stopped or why
@@ -155,7 +152,8 @@ class Driver:
                 if replica := self.replicas.by_name.get(message.replica):
                     self._on_death(replica, message.cause)
                 elif message.out_of_memory:
-                    self._progress(f"{message.replica.partition('.')[0]} {message.cause}")
+                    name = message.replica.partition(".")[0]
+                    self._report.warn(f"{name} {message.cause}", name.partition("/")[0])
             case _:
                 raise PipelineError(message.cause if isinstance(message, Broken) else "Ray has stopped")
 
@@ -168,16 +166,16 @@ class Driver:
         self._poller.add(self._endpoint.inbox, self._read_inbox)
         link, driver = self._launcher.link, (self._endpoint.address, self._folder, secret)
         spawner = Spawner(self.graph, link, cluster, driver, self.later, partial(self._on_death, give_up=True))
-        self.replicas = Replicas(self.graph, spawner, self._endpoint, self.later, self._progress)
+        self.replicas = Replicas(self.graph, spawner, self._endpoint, self.later, self._report)
         self._cleanup.callback(self.replicas.shut_down)
         self.dispatcher = Dispatcher(self.graph, self.replicas, self.later, self._admission.leave)
         self._watchdog = Watchdog(self.graph, self.replicas, self.dispatcher, self.later)
-        self.fleet = Fleet(self.graph, self.replicas, self.dispatcher, self.later, self._progress)
+        self.fleet = Fleet(self.graph, self.replicas, self.dispatcher, self.later, self._report)
         self.replicas.reserve(cluster, link)
 
     def _remind(self) -> None:
         if not self.started.done():
-            self._progress(f"Still waiting for {', '.join(self.replicas.loading())}")
+            self._report.say(f"Still waiting for {', '.join(self.replicas.loading())}")
             self.later(_REMINDER_SECONDS, self._remind)
 
     def _read_inbox(self) -> None:
@@ -193,6 +191,10 @@ class Driver:
                     self.dispatcher.on_message(message)
                     if replica and replica.errors:
                         self._watchdog.check_errors(replica)
+                case m.Log():
+                    self._report.on_log(message)
+                case m.Unread():
+                    self.dispatcher.on_unread(message)
                 case m.Hello() | m.Ready() | m.Stats() | m.LostLink() if message.replica in self.replicas.by_name:
                     self._on_news(self.replicas.by_name[message.replica], message)
 

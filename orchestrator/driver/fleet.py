@@ -1,7 +1,6 @@
 """Brings each worker to the count of replicas that is wanted of it, and replaces replicas without losing a request."""
 
 import time
-from collections.abc import Callable
 from concurrent.futures import Future
 
 from ..errors import StageError
@@ -11,6 +10,7 @@ from ..stages.errors import suggest
 from .dispatcher import Dispatcher
 from .replica_state import Process
 from .replicas import RESERVE_SECONDS, Replicas
+from .reporter import Reporter
 from .spawner import Later
 
 _TICK_SECONDS = 0.1
@@ -31,10 +31,10 @@ class Fleet:
     """Replicas are added at the lowest free index, and removed from the highest."""
 
     def __init__(
-        self, graph: Graph, replicas: Replicas, dispatcher: Dispatcher, later: Later, progress: Callable[[str], None]
+        self, graph: Graph, replicas: Replicas, dispatcher: Dispatcher, later: Later, report: Reporter
     ) -> None:
         self._graph, self._replicas, self._dispatcher = graph, replicas, dispatcher
-        self._later, self._progress = later, progress
+        self._later, self._report = later, report
         self._patience = max(graph.limits.placement_seconds, RESERVE_SECONDS)
         self._stages = {node.worker: name for name, node in graph.nodes.items()}  # one of each worker
         self.wanted = {node.worker: node.config.replicas for node in graph.nodes.values()}
@@ -56,7 +56,9 @@ class Fleet:
 
     def want(self, worker: str, replicas: int, why: str) -> None:
         if replicas != self.wanted[worker]:
-            self._progress(f"Scaling {worker} from {self.wanted[worker]} to {replicas} replicas, {why}")
+            self._report.say(
+                f"Scaling {worker} from {self.wanted[worker]} to {replicas} replicas, {why}", self._stages[worker]
+            )
             self.wanted[worker] = replicas
 
     def is_free_to_scale(self, worker: str) -> bool:
@@ -94,7 +96,7 @@ class Fleet:
                 process.doomed = process.stale = True
                 for replica in process.replicas:
                     self._replicas.bundles.close(replica.assignment)
-                self._progress(f"{process.name} is on a node that is being drained")
+                self._report.say(f"{process.name} is on a node that is being drained", self._stages[worker])
         if time.monotonic() < self._retry_at[worker]:
             return
         for process in [each for each in processes if each.stale and not each.leaving and not each.on_trial]:
@@ -105,6 +107,7 @@ class Fleet:
     def _check_room(self, worker: str, processes: list[Process]) -> None:
         now = time.monotonic()
         late = [each for each in _staying(processes) if each.unplaced_at and now - each.unplaced_at > self._patience]
+        late = [each for each in late if not each.first.death]
         if not late:
             self._short_of_room.discard(worker)
         for process in late:
@@ -114,11 +117,14 @@ class Fleet:
                 continue
             needs = [each.assignment.resources or "its labels" for each in process.replicas]
             cause = f"has no room for {process.name}, which needs {' and '.join(map(str, needs))}."
-            if self._waiting[worker] and process.on_trial and not old:
+            if not process.on_trial and now - (process.unplaced_at or now) > self._replicas.spawn_seconds:
+                self._dispatcher.on_death(process.first, cause, give_up=True)
+            elif self._waiting[worker]:
                 self._give_up(worker, f"{cause} None came in {self._patience:g} s: see `limits.placement_seconds`.")
             elif worker not in self._short_of_room:
                 self._short_of_room.add(worker)
-                self._progress(f"The cluster {cause} It will start once there is, and the others go on serving.")
+                line = f"The cluster {cause} It will start once there is, and the others go on serving."
+                self._report.warn(line, self._stages[worker])
 
     def _see_off(self, process: Process) -> None:
         states = self._dispatcher.relying_on(process)

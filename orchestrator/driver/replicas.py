@@ -18,6 +18,7 @@ from ..transport import messages as m
 from ..transport.endpoint import Endpoint
 from ..transport.messages import DRIVER
 from .replica_state import Process, ReplicaState
+from .reporter import Reporter
 from .spawner import Later, Spawner
 
 RESERVE_SECONDS = 10  # at least: what Ray may need even when all is free
@@ -38,15 +39,13 @@ class Abilities(NamedTuple):
 class Replicas:
     on_failed_trial: Callable[[Process, str], None]
 
-    def __init__(
-        self, graph: Graph, spawner: Spawner, endpoint: Endpoint, later: Later, progress: Callable[[str], None]
-    ) -> None:
+    def __init__(self, graph: Graph, spawner: Spawner, endpoint: Endpoint, later: Later, report: Reporter) -> None:
         self._graph, self._spawner, self._endpoint = graph, spawner, endpoint
-        self._later, self._progress = later, progress
+        self._later, self._report = later, report
         self._began = time.monotonic()
         self._lives: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)  # by assignment
         self.by_worker: dict[str, list[Process]] = {node.worker: [] for node in graph.nodes.values()}
-        self.by_name = spawner.by_name
+        self.by_name, self.spawn_seconds = spawner.by_name, spawner.seconds
 
     def reserve(self, cluster: Cluster, link: ControlLink) -> None:
         """The supervisor answers with `Reserved`."""
@@ -54,7 +53,7 @@ class Replicas:
         self._has_gpus = any(machine.resources.get("GPU") for machine in cluster.machines)
         placement = place(graph, has_gpus=self._has_gpus)
         if placement.notice:
-            self._progress(placement.notice)
+            self._report.say(placement.notice)
         seconds = max(patience, RESERVE_SECONDS)
         needs = ", ".join(
             f"{assignment.name} {assignment.resources}"
@@ -71,7 +70,7 @@ class Replicas:
             if not patience or not cluster.host:
                 raise
             self.no_room, seconds = GraphError(f"{error} (No such node came in {patience:g} s.)"), patience
-            self._progress(f"Waiting up to {patience:g} s for the cluster to grow: {error}")
+            self._report.say(f"Waiting up to {patience:g} s for the cluster to grow: {error}")
         processes: defaultdict[tuple[str, int], Process] = defaultdict(Process)
         for assignment in placement.assignments:
             process = processes[graph.nodes[assignment.stage].worker, assignment.index]
@@ -84,7 +83,7 @@ class Replicas:
     def launch(self, models: dict[str, str]) -> None:
         """Start every replica. `models` is by stage."""
         self._spawner.models = models
-        self._progress(f"Loading {', '.join(self._graph.nodes)} (a first run downloads the models)")
+        self._report.say(f"Loading {', '.join(self._graph.nodes)} (a first run downloads the models)")
         self._spawner.spawn(*itertools.chain(*self.by_worker.values()))
 
     def add(self, stage: str, index: int, replaces: Process | None = None) -> None:
@@ -140,7 +139,10 @@ class Replicas:
         when = "again" if replica.restarts or process.replaces else f"after {replica.ready_at - self._began:.1f} s"
         if process.on_trial and not process.replaces:
             when = f"after {replica.ready_at - replica.spawned_at:.1f} s"
-        self._progress(f"[{count - len(self.loading())}/{count}] {replica.assignment.name} is ready {when}")
+        self._report.say(
+            f"[{count - len(self.loading())}/{count}] {replica.assignment.name} is ready {when}",
+            replica.assignment.stage,
+        )
         if process.ready:
             if process.replaces:
                 process.replaces.leaving = True
@@ -156,7 +158,7 @@ class Replicas:
         summary = f"{process.name} {cause.strip().splitlines()[0]}"
         is_replaced = any(each.replaces is process for each in self._siblings(process))
         if process.on_trial or is_replaced or (process.leaving and not process.returns):
-            self._progress(summary)
+            self._report.warn(summary, replica.assignment.stage)
             self.remove(process, at_once=True)
             if process.on_trial:
                 self.on_failed_trial(process, cause)
@@ -175,7 +177,7 @@ class Replicas:
         for each in process.replicas:
             each.failures, each.death = failures, death
         self._publish()
-        self._progress(f"{summary} {'Giving it up' if death else 'Restarting it'}.")
+        self._report.warn(f"{summary} {'Giving it up' if death else 'Restarting it'}.", replica.assignment.stage)
         if not death:
             delay = 0 if failures == 1 or not counts else min(_FIRST_DELAY * 2 ** min(failures - 2, 20), _LONGEST_DELAY)
             self._later(delay, partial(self._spawner.spawn, process))

@@ -1,5 +1,6 @@
 """Has the supervisor start each process, once there is room for it and its card is free to load."""
 
+import logging
 import os
 import sys
 import time
@@ -34,14 +35,17 @@ class Spawner:
         self._graph, self._link, self._driver, self._later, self._on_stuck = graph, link, driver, later, on_stuck
         self._python_path = [str(Path(path).resolve()) for path in sys.path]
         self._home = None if cluster.host else os.environ.get("HOME", str(Path.home()))
-        self._seconds = max(graph.limits.placement_seconds, _SPAWN_SECONDS) + cluster.setup_seconds
+        self.seconds = max(graph.limits.placement_seconds, _SPAWN_SECONDS) + cluster.setup_seconds
         self._loads_alone = {name for name, node in graph.nodes.items() if node.loads_alone}
         self._waiting: list[Process] = []
         self.by_name: dict[str, ReplicaState] = {}  # by the name of their current life, so the past is never found
 
     def spawn(self, *processes: Process) -> None:
         """These, and those that had to wait before, if they can start now."""
-        waiting, self._waiting = [each for each in (*self._waiting, *processes) if not each.gone], []
+        waiting, self._waiting = (
+            [each for each in (*self._waiting, *processes) if not each.gone and not each.first.death],
+            [],
+        )
         for process in waiting:
             if not all(self.bundles.has_room_for(each.assignment) for each in process.replicas):
                 process.unplaced_at = process.unplaced_at or time.monotonic()
@@ -81,16 +85,17 @@ class Spawner:
                 socket_folder=str(folder),
                 secret=secret,
                 python_path=self._python_path,
+                log_level=min(logging.INFO, logging.getLogger().level),
                 home=self._home,
             )
         )
 
         def check() -> None:
             if replica.name in self.by_name and not replica.hello:
-                why = f"was not heard from in {self._seconds:g} s: Ray has no room for it, or it cannot reach us."
+                why = f"was not heard from in {self.seconds:g} s: Ray has no room for it, or it cannot reach us."
                 self._on_stuck(replica, why)
 
-        self._later(self._seconds, check)
+        self._later(self.seconds, check)
 
     def _spec(self, replica: ReplicaState) -> ReplicaSpec:
         graph, node = self._graph, self._graph.nodes[replica.assignment.stage]

@@ -18,7 +18,17 @@ from ..stages.payloads import DIVISIBLE
 from ..voices import VoiceFolder
 from .document import Document, Keys
 from .registry import NotAStage, find_stage
-from .schema import VERSION, ConversationOptions, Device, GraphFile, Limits, ReplicaRange, Routing, ServeOptions, StageConfig
+from .schema import (
+    VERSION,
+    ConversationOptions,
+    Device,
+    GraphFile,
+    Limits,
+    ReplicaRange,
+    Routing,
+    ServeOptions,
+    StageConfig,
+)
 from .validation import Invalid, convert
 
 REQUEST = "request"  # the source of `request.text`, and the reader of the graph's outputs
@@ -157,7 +167,9 @@ class Graph:
             raise error((*keys, typos[0]), f"{owner} has no option '{typos[0]}'. Did you mean 'uses'?")
         common, scaling = StageConfig.__struct_fields__, None
         if isinstance(data.get("replicas"), dict):
-            scaling = self._convert(data["replicas"], ReplicaRange, (*keys, "replicas"), f"`replicas` of {owner}", "key")
+            scaling = self._convert(
+                data["replicas"], ReplicaRange, (*keys, "replicas"), f"`replicas` of {owner}", "key"
+            )
             data = data | {"replicas": scaling.min}
         config = self._convert({key: data[key] for key in data if key in common}, StageConfig, keys, owner, "option")
         folder = self.document.folder((*keys, "uses"))

@@ -13,13 +13,19 @@ from starlette.responses import Response
 from ..errors import OverloadedError, PipelineError, RequestTimeout, StageError
 from ..stages import RequestError
 from ..stages.errors import is_context_full
+from .caller import given_id
 
 log = logging.getLogger("omni_orchestrate.server")
 
 NOT_AN_OBJECT = "the body must be a JSON object, sent with `Content-Type: application/json`"
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
-_USUAL_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
+_USUAL_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    408: {"Connection": "close"},
+    429: {"Retry-After": "1"},
+    503: {"Retry-After": "1"},
+}
 
 
 class ApiError(HTTPException):
@@ -38,7 +44,8 @@ class ApiError(HTTPException):
 
     def response(self, headers: Mapping[str, str] | None = None) -> Response:
         # Escaped to ASCII, because a message may quote half of a surrogate pair.
-        headers = {**_USUAL_HEADERS.get(self.status, {}), **(headers or {})}
+        echo = {"x-request-id": given} if (given := given_id()) else {}
+        headers = {**_USUAL_HEADERS.get(self.status, {}), **echo, **(headers or {})}
         return Response(json.dumps(self.body()), self.status, headers, "application/json")
 
 
@@ -59,7 +66,12 @@ def explain(error: BaseException) -> ApiError:
     return ApiError(f"the server raised {type(error).__name__}. Its log has the traceback.", status=500)
 
 
-def for_the_log(error: BaseException, *, with_prompts: bool) -> str:
+def log_failure(id: str | None, error: BaseException, *, with_prompts: bool) -> None:
+    about = {"request_id": id, "stage": error.stage if isinstance(error, StageError) else None}
+    log.error("failed: %s", _for_the_log(error, with_prompts=with_prompts), extra=about)
+
+
+def _for_the_log(error: BaseException, *, with_prompts: bool) -> str:
     whole = str(error) if isinstance(error, PipelineError) else "".join(traceback.format_exception(error))
     if with_prompts:
         return whole

@@ -25,7 +25,7 @@ from .capabilities import CHAT, CLASSIFY, EMBEDDINGS, REALTIME, SPEECH, TRANSCRI
 from .middleware import ApiMiddleware
 from .realtime.session import RealtimeSession
 from .response import JSON, SSE
-from .routes import chat, models, pooling, probes, speech, transcriptions, tts, voices
+from .routes import admin, chat, models, pooling, probes, speech, transcriptions, tts, voices
 from .routes.tts_socket import TtsSession
 from .schemas import ChatBody, EmbeddingsBody, ErrorBody, PoolingBody, SpeechBody
 from .service import REMEMBERED, Service
@@ -39,7 +39,7 @@ _PAGE_HEADERS = {
 }
 
 
-def make_app(service: Service, key: str | None) -> FastAPI:
+def make_app(service: Service, key: str | None, admin_key: str | None = None) -> FastAPI:
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         # No client should pay for the first thread, or for FFmpeg's first use.
@@ -50,7 +50,7 @@ def make_app(service: Service, key: str | None) -> FastAPI:
     # FastAPI's own documentation pages load their scripts from another site.
     version = metadata.version("omni-orchestrate")
     app = FastAPI(title="omni-orchestrate", version=version, docs_url=None, redoc_url=None, lifespan=lifespan)
-    app.add_middleware(ApiMiddleware, service=service, key=key)
+    app.add_middleware(ApiMiddleware, service=service, key=key, admin_key=admin_key)
     if origins := service.capabilities.graph.serve.cors_origins:
         # Outside the key's check: a preflight has no key, and a front end must be able to read a refusal.
         app.add_middleware(
@@ -65,6 +65,8 @@ def make_app(service: Service, key: str | None) -> FastAPI:
     described = [Security(HTTPBearer(auto_error=False))] if key else []  # it is the middleware that checks
     failures: dict[int | str, dict[str, Any]] = {"4XX": {"model": ErrorBody}, "5XX": {"model": ErrorBody}}
     app.include_router(_api(service), dependencies=described, responses=failures)
+    if admin_key:
+        app.include_router(_admin(service), dependencies=[Security(HTTPBearer(auto_error=False))], responses=failures)
     app.include_router(_sockets(service))
     app.include_router(_operation(service))
     app.include_router(_page(), include_in_schema=False)
@@ -144,6 +146,22 @@ def _api(service: Service) -> APIRouter:
         if id not in service.timelines:
             raise ApiError(f"none of the last {REMEMBERED} requests to end has this id", "id", status=404)
         return service.timelines[id]
+
+    return router
+
+
+def _admin(service: Service) -> APIRouter:
+    router = APIRouter(prefix="/admin/stages/{stage}", route_class=BodyRoute)
+
+    @router.post("/scale")
+    async def scale_stage(stage: str, body: admin.ScaleBody) -> dict[str, Any]:
+        """It answers when that many replicas are ready."""
+        return await admin.change(service, stage, body.replicas)
+
+    @router.post("/restart")
+    async def restart_stage(stage: str) -> dict[str, Any]:
+        """It answers when every replica has been replaced."""
+        return await admin.change(service, stage, None)
 
     return router
 

@@ -40,7 +40,9 @@ class Metrics(Collector):
         return Histogram(f"omni_{name}", meaning, buckets=buckets, registry=self._registry)
 
     def render(self, replicas: Sequence[Replica]) -> bytes:
-        self._replicas = replicas
+        # During a rolling restart two have one index. The one that works stands for both.
+        by_place = {(each.stage, each.index): each for each in sorted(replicas, key=lambda each: each.state == "ready")}
+        self._replicas = list(by_place.values())
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
@@ -53,6 +55,12 @@ class Metrics(Collector):
             (gauge, "cache_use_ratio", "The share of its KV cache in use.", [r.cache_use for r in replicas]),
             (counter, "steps", "Steps that it has run.", [r.steps for r in replicas]),
             (counter, "step_seconds", "Time that it has spent in steps.", [r.step_seconds for r in replicas]),
+            (
+                counter,
+                "busy_seconds",
+                "Time that it has worked. Its rate is its load.",
+                [r.busy_seconds for r in replicas],
+            ),
             (counter, "restarts", "Times that it was respawned.", [r.restarts for r in replicas]),
         ):
             family = kind(f"omni_stage_{name}", meaning, labels=["stage", "replica"])

@@ -1,4 +1,4 @@
-"""The API key, a browser's origin and the size limit, which a request must pass before any of its body is read."""
+"""The keys, a browser's origin and the limits on a body, which a request must pass before it reaches a route."""
 
 import asyncio
 import secrets
@@ -8,6 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from . import caller
 from .api_errors import ApiError
 from .capabilities import TRANSCRIPTIONS, TTS_SOCKET, VOICES
 from .service import Service
@@ -19,8 +20,9 @@ _KEY_PROTOCOL = "openai-insecure-api-key."  # a browser can put no header on a W
 
 
 class ApiMiddleware:
-    def __init__(self, app: ASGIApp, service: Service, key: str | None) -> None:
-        self._app, self._service, self._key = app, service, key
+    def __init__(self, app: ASGIApp, service: Service, key: str | None, admin_key: str | None) -> None:
+        self._app, self._service, self._key, self._admin_key = app, service, key, admin_key
+        self._upload_seconds = service.capabilities.graph.serve.upload_seconds
         mib = service.capabilities.graph.serve.body_mib
         self._limit, self._too_large = mib << 20, f"the body is larger than {mib} MiB, the graph's `serve.body_mib`"
 
@@ -29,15 +31,23 @@ class ApiMiddleware:
             scope["type"] == "http" and (scope["path"] in PUBLIC or scope["path"].startswith("/page/"))
         ):
             return await self._app(scope, receive, send)
-        if refusal := self._refusal(HTTPConnection(scope)):
+        request = HTTPConnection(scope)
+        caller.headers.set(request.headers)
+        if refusal := self._refusal(request):
             return await refusal.response()(scope, receive, send)
         while self._service.starting:
             await asyncio.sleep(0.05)
-        received = 0
+        received, uploading = 0, True
 
         async def counted() -> Message:
-            nonlocal received
-            message = await receive()
+            nonlocal received, uploading
+            try:
+                async with asyncio.timeout(self._upload_seconds if uploading else None):
+                    message = await receive()
+            except TimeoutError:
+                cause = f"no more of the body came for {self._upload_seconds:g} s, the graph's `serve.upload_seconds`"
+                raise ApiError(cause, status=408, code="upload_stalled") from None
+            uploading = message.get("more_body", False)
             received += len(message.get("body", b""))
             if received > self._limit:  # a chunked body states no length
                 raise HTTPException(413, self._too_large)
@@ -47,9 +57,10 @@ class ApiMiddleware:
         await self._app(scope, counted if scope["type"] == "http" else receive, send)
 
     def _refusal(self, request: HTTPConnection) -> ApiError | None:
-        key = self._key
+        is_admin = self._admin_key and request.scope["path"].startswith("/admin/")
+        key, name = (self._admin_key, "admin") if is_admin else (self._key, "API")
         if key and not any(secrets.compare_digest(given.strip().encode(), key.encode()) for given in _keys(request)):
-            message = "the API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
+            message = f"the {name} key is missing or wrong. Send it as `Authorization: Bearer KEY`."
             return ApiError(message, status=401, code="invalid_api_key")
         if not self._allows_origin(request):
             message = "this page's origin is not the server's own, and is not in the graph's `serve.cors_origins`"

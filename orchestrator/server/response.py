@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import json
-import secrets
 import time
 from collections.abc import AsyncGenerator, Sequence
 from typing import Any
@@ -12,7 +11,7 @@ import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from .api_errors import ApiError, explain, for_the_log, log
+from .api_errors import ApiError, explain, log, log_failure
 from .service import Service
 
 JSON, SSE = "application/json", "text/event-stream"
@@ -20,10 +19,6 @@ CLIENT_LEFT = 499  # as in nginx's logs
 _LINGER_SECONDS = 1  # after an error event: a browser drops what it has not yet read when the connection breaks
 
 Pieces = AsyncGenerator[bytes, None]
-
-
-def new_id() -> str:
-    return secrets.token_hex(12)
 
 
 def event(data: Any) -> bytes:
@@ -69,10 +64,10 @@ class GraphResponse(Response):
         if error := None if writing.cancelled() else writing.exception():
             failure = explain(error)
             if failure.status >= 500:
-                log.error("%s failed: %s", self._id, for_the_log(error, with_prompts=self._service.log_prompts))
+                log_failure(self._id, error, with_prompts=self._service.log_prompts)
         status = failure.status if failure else 200 if self._ended else CLIENT_LEFT
         self._service.metrics.requests.labels(scope["path"], status).inc()
-        log.info("%s %s %d in %.3f s", self._id, scope["path"], status, time.perf_counter() - began)
+        log.info("%s %d in %.3f s", scope["path"], status, time.perf_counter() - began, extra={"request_id": self._id})
         if failure and not self._begun:
             await failure.response({"x-request-id": self._id})(scope, receive, send)
         elif failure and error and self._media_type == SSE:

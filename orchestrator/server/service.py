@@ -13,9 +13,11 @@ from ..pipeline import Pipeline
 from ..results import Event, Replica, Result
 from ..streams import AsyncStream
 from ..trace import TraceFile
+from . import caller
 from .api_errors import log
 from .capabilities import Capabilities
 from .metrics import Metrics, RequestMeter
+from .telemetry import Telemetry
 
 T = TypeVar("T")
 
@@ -58,10 +60,15 @@ class Events:
 
 class Service:
     def __init__(
-        self, capabilities: Capabilities, trace: TraceFile | None = None, *, log_prompts: bool = False
+        self,
+        capabilities: Capabilities,
+        trace: TraceFile | None = None,
+        telemetry: Telemetry | None = None,
+        *,
+        log_prompts: bool = False,
     ) -> None:
         self.capabilities, self._trace, self.log_prompts = capabilities, trace, log_prompts
-        self.metrics = Metrics()
+        self._telemetry, self.metrics = telemetry, Metrics()
         self.starting = True
         self.sessions = 0  # open sockets
         self.metrics.sessions.set_function(lambda: self.sessions)
@@ -93,7 +100,9 @@ class Service:
     async def run(self, request: dict[str, Any], speed: float = 1, *, played: bool = True) -> AsyncIterator[Events]:
         """`speed` is the tempo that the client gets. `played` is False if it waits for all of the audio."""
         if self.log_prompts:
-            log.info("%s asks %.2000r", request["id"], request.get("text") or request.get("messages"))
+            log.info(
+                "asks %.2000r", request.get("text") or request.get("messages"), extra={"request_id": request["id"]}
+            )
         stream = self.pipeline.astream(request, playback_speed=speed if played else None)
         meter = RequestMeter(self.metrics, speed)
         try:
@@ -119,11 +128,13 @@ class Service:
             "earlier_spans": [asdict(span) for span in result.earlier_timeline],
         }
         self.timelines.remember(result.id, timeline)
+        if self._telemetry:
+            self._telemetry.add(result, meter.seconds, caller.headers.get() or {})
         if self._trace:
             try:
                 await asyncio.to_thread(self._trace.add, result)
             except OSError as error:
-                log.error("%s is not in the trace: %s", result.id, error)
+                log.error("is not in the trace: %s", error, extra={"request_id": result.id})
 
     async def settle(self) -> None:
         """Wait until every request that has ended is in the trace."""

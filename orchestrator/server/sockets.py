@@ -9,8 +9,8 @@ from typing import Any, Protocol
 import msgspec
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
-from .api_errors import ApiError, explain, for_the_log, log
-from .response import new_id
+from .api_errors import ApiError, explain, log, log_failure
+from .caller import given_id, new_id
 from .service import Service
 
 _NORMAL, _FAILED = 1000, 1011  # close codes
@@ -32,7 +32,7 @@ class Session(Protocol):
 
 async def serve_socket(service: Service, socket: WebSocket, route: str, open: Callable[[str], Session]) -> None:
     """`open` takes the session's id, and may refuse it."""
-    limits, id, began = service.capabilities.graph.conversation, f"sess_{new_id()}", time.perf_counter()
+    limits, id, began = service.capabilities.graph.conversation, given_id() or f"sess_{new_id()}", time.perf_counter()
     try:
         service.capabilities.require(route)
         if service.sessions >= limits.sessions:
@@ -53,13 +53,13 @@ async def serve_socket(service: Service, socket: WebSocket, route: str, open: Ca
     status = 200
     if failure:
         if (status := (refusal := explain(failure)).status) >= 500:
-            log.error("%s failed: %s", id, for_the_log(failure, with_prompts=service.log_prompts))
+            log_failure(id, failure, with_prompts=service.log_prompts)
         with contextlib.suppress(TimeoutError, WebSocketDisconnect, RuntimeError):  # the client may be gone
             async with asyncio.timeout(_PARTING_SECONDS):
                 await socket.send_text(_encoded(session.error_message(refusal)))
                 await socket.close(_FAILED if status >= 500 else _NORMAL)
     service.metrics.requests.labels(route, status).inc()
-    log.info("%s %s %d in %.3f s", id, route, status, time.perf_counter() - began)
+    log.info("%s %d in %.3f s", route, status, time.perf_counter() - began, extra={"request_id": id})
 
 
 class _Link:

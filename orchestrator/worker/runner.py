@@ -16,6 +16,7 @@ from ..transport.messages import DRIVER
 from ..transport.wire import typed
 from .channels import JobChannels
 from .failures import failure_report
+from .logs import working_on
 from .stats import REPORT_SECONDS, StatsReporter
 
 log = logging.getLogger(__name__)
@@ -97,7 +98,10 @@ class StageRunner:
                     channels.job.resumes = message.resumes
                     self._close(channels, done)
                 else:  # in case the first report was lost with a connection
+                    self._early.pop(message.key, None)
                     self._endpoint.send(DRIVER, done)
+            case m.Unread():
+                self._endpoint.send(DRIVER, message)
             case m.Peers():
                 self._endpoint.connect_only(message.addresses)
             case m.Shutdown():
@@ -129,11 +133,15 @@ class StageRunner:
     def _add(self, channels: JobChannels) -> None:
         if not channels.added:
             channels.added = True
+            self._work_on(channels)
             try:
                 self._stage.add(channels.job)
             except Exception as error:
                 channels.job.fail(error)
             self._stats.report_if_due(self._by_job)  # many slow ones in a row are not one long step
+
+    def _work_on(self, channels: JobChannels | None) -> None:
+        working_on.set((self._name, channels.job.request.id if channels else None))
 
     def _job(self, start: m.Start) -> Job:
         asks: dict[str, list[Any]] = {}
@@ -158,6 +166,7 @@ class StageRunner:
     def _deliver(self) -> bool:
         busy = False
         for channels in list(self._with_input):
+            self._work_on(channels)
             try:
                 delivered, left = channels.deliver()
             except Exception as error:
@@ -179,6 +188,7 @@ class StageRunner:
                 self._begin(channels)
             if not channels.begun:
                 return False
+        self._work_on(self._serving)
         began = time.perf_counter()
         try:
             worked = self._stage.step()
@@ -227,9 +237,10 @@ class StageRunner:
         channels.job.done = self._stats.has_news = True
         if channels is self._serving:
             self._serving = None
+        self._work_on(channels)
         try:
             if channels.added:
                 self._stage.remove(channels.job)
         except Exception:
-            log.exception("stage '%s' raised while removing a job", self._name)
+            log.exception("raised while removing a job")
         self._endpoint.send(DRIVER, last)

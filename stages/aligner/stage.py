@@ -9,6 +9,7 @@ import numpy as np
 
 from ..contract import Job, Setup
 from ..errors import RequestError
+from ..loading.download import download_model
 from ..loading.hub import pin
 from ..payloads import Array, Audio, Words
 from ..text.intake import TextIntake, TextJobs
@@ -62,6 +63,7 @@ class Aligner(TextJobs):
     Params = TextParams
     needs_model = True
     pin_model = staticmethod(pin)
+    download = staticmethod(download_model)
 
     def __init__(self, setup: Setup) -> None:
         from ..inputs.resampling import Resampler

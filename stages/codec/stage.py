@@ -11,6 +11,7 @@ from msgspec import Meta
 from ..contract import Gauges, Job, Settings, Setup, Stage
 from ..engine.cores import Cores, spin_briefly
 from ..errors import RequestError
+from ..loading.download import download_model
 from ..loading.hub import pin
 from ..options import CODEC_CHUNKS, CodecDType, ModelOptions
 from ..payloads import Array, Audio, Frames
@@ -72,6 +73,7 @@ class Codec(Stage):
     Params = CodecParams
     needs_model = True
     pin_model = staticmethod(pin)
+    download = staticmethod(download_model)
     reads_prompt = False
     resumable = True
 

@@ -14,6 +14,7 @@ from ..engine.cores import Cores, spin_briefly
 from ..errors import RequestError
 from ..inputs.messages import Media, Turn, media_in, read_turns
 from ..job_queue import JobQueue
+from ..loading.download import download_model
 from ..loading.hub import pin
 from ..payloads import Transcription, Transcripts
 from ..request import Request
@@ -40,6 +41,7 @@ class Listener(Stage):
     role = Role.LISTENS
     needs_model = True
     pin_model = staticmethod(pin)
+    download = staticmethod(download_model)
     resumable = True
 
     def __init__(self, setup: Setup) -> None:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 from ..contract import Role, Settings, Setup, Stage
+from ..loading.download import download_model
 from ..loading.hub import pin
 from ..options import Count
 from ..payloads import Embedding, Scores
@@ -35,6 +36,7 @@ class Pooler(Stage):
     role = Role.POOLS
     needs_model = True
     pin_model = staticmethod(pin)
+    download = staticmethod(download_model)
     reads_prompt = False
     resumable = True
 

@@ -6,6 +6,7 @@ from typing import Literal
 from ..codec.stage import Codec, CodecOptions
 from ..contract import Role, Setup, Shortcut, Stage
 from ..engine.cores import spin_briefly
+from ..loading.download import download_model
 from ..loading.hub import pin
 from ..options import CodecDType, Count, EngineOptions, Quantization, SamplingParams, Temperature, TopK, TopP
 from ..payloads import Audio, Frames, Hidden, Probe, Tokens
@@ -36,6 +37,7 @@ class Talker(Stage):
     role = Role.READS_ALOUD
     needs_model = True
     pin_model = staticmethod(pin)
+    download = staticmethod(download_model)
     reads_prompt = False
     resumable = True
     journal_entry = Frames

@@ -38,6 +38,7 @@ class RemoteThinker(Thinker):
     optional = frozenset(inputs)
     outputs = {"text": str, "tool_calls": ToolCall}
     journal_entry = Entry
+    movable = False
 
     def __init__(self, setup: Setup) -> None:
         options, key = setup.options, None
@@ -59,6 +60,10 @@ class RemoteThinker(Thinker):
     @staticmethod
     def pin_model(model: str, file: str = "") -> str:
         return model
+
+    @staticmethod
+    def download(model: str, options: Any) -> bool:
+        return False
 
     @classmethod
     def loads_alone(cls, options: Any) -> bool:

@@ -9,6 +9,7 @@ from msgspec import Meta
 from ..contract import Role, Setup, Stage
 from ..engine.cores import spin_briefly
 from ..errors import SetupError
+from ..loading.download import download_model
 from ..loading.hub import pin
 from ..options import Count, EngineOptions, SamplingParams
 from ..payloads import Hidden, HiddenAsk, Probe, Tokens, ToolCall, Transcripts
@@ -76,6 +77,12 @@ class Thinker(Stage):
                 f"but the stage runs on `engine: {engine}`"
             )
         return load_on_engine("thinker", engine, setup)
+
+    @staticmethod
+    def download(model: str, options: Any) -> bool:
+        for adapter in options.loras.values():
+            download_model(adapter, first="adapter_config.json")
+        return download_model(model)
 
     @classmethod
     def loads_alone(cls, options: ThinkerOptions) -> bool:

@@ -17,11 +17,15 @@ SAMPLES = 8 * RATE
 _WINDOW, _HOP, _BANDS = 400, 160, 80
 
 
+def find_model(model: str) -> Path:
+    """`model` is an ONNX file, or a folder or a hub name that has `FILE`."""
+    path = Path(model).expanduser()
+    return path if path.is_file() else require_file(model, FILE)
+
+
 class SmartTurn:
     def __init__(self, model: str) -> None:
-        """`model` is an ONNX file, or a folder or a hub name that has `FILE`."""
-        path = Path(model).expanduser()
-        path = path if path.is_file() else require_file(model, FILE)
+        path = find_model(model)
         try:
             self._session = open_session(str(path), threads=1)
             self.has_finished(np.zeros(RATE, np.float32))

@@ -16,6 +16,8 @@ import psutil
 from omni_orchestrate.cluster.folders import private_folder, remove_folder
 from omni_orchestrate.cluster.launcher import embedded_environment
 
+_PREEMPTION = 2  # Ray's DRAIN_NODE_REASON_PREEMPTION
+
 
 class Cluster:
     def __init__(self, *nodes):
@@ -43,6 +45,14 @@ class Cluster:
     def remove_node(self, index):
         self._ask(index)
 
+    def drain_node(self, index):
+        """As a cloud does before it takes a machine away."""
+        self._ask(f"drain {index}")
+
+    def held(self):
+        """The node of each bundle that is held, and the bundles that Ray's autoscaler would see as demand."""
+        return self._ask("held")
+
     def add_node(self, node):
         """Returns its index."""
         self.nodes.append(self._ask(node))
@@ -57,6 +67,19 @@ class Cluster:
         self._process.wait()
         self._process.stdout.close()
         remove_folder(self.folder)
+
+
+def _held(cluster):
+    from ray.autoscaler.v2.sdk import get_cluster_status
+
+    groups = cluster.global_state.placement_group_table().values()
+    demand = get_cluster_status(cluster.gcs_address).resource_demands.placement_group_demand
+    return {
+        "nodes": [
+            node for each in groups if each["state"] == "CREATED" for node in each["bundles_to_node_id"].values()
+        ],
+        "demand": [bundles.bundle for each in demand for bundles in each.bundles_by_count],
+    }
 
 
 def serve(nodes):
@@ -82,6 +105,12 @@ def serve(nodes):
         for line in sys.stdin:
             if isinstance(command := json.loads(line), int):
                 cluster.remove_node(started[command], allow_graceful=False)
+            elif command == "held":
+                print(json.dumps(_held(cluster)), file=replies, flush=True)
+                continue
+            elif isinstance(command, str):
+                node = started[int(command.split()[1])].node_id
+                cluster.head_node.get_gcs_client().drain_node(node, _PREEMPTION, "a test", 2**62)
             else:
                 started.append(add(command))
             print(json.dumps(started[-1].node_id), file=replies, flush=True)

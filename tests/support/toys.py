@@ -1,6 +1,7 @@
 """Small stages for testing the runtime. A request steers them by its params."""
 
 import ctypes
+import logging
 import os
 import random
 import signal
@@ -313,3 +314,17 @@ class SlowLoader(Stage):
     def add(self, job):
         job.emit("span", self.span)
         job.finish()
+
+
+def chatty(text: str, lines: int = 1) -> str:
+    logger = logging.getLogger("my.stage")
+    logger.debug("a detail")
+    logger.info("heard %s", text)
+    logger.warning("beware")
+    for index in range(lines):
+        print("printed", index)
+    return text
+
+
+class Unmovable(Dice):
+    movable = False

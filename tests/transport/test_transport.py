@@ -14,7 +14,7 @@ from omni_orchestrate.cluster.folders import private_folder, remove_folder
 from omni_orchestrate.stages import Audio
 from omni_orchestrate.transport import messages as m
 from omni_orchestrate.transport import wire
-from omni_orchestrate.transport.arena import Arena, Attached
+from omni_orchestrate.transport.arena import Arena
 from omni_orchestrate.transport.channel import WINDOW, Gap, Receiver, Sender
 from omni_orchestrate.transport.endpoint import Endpoint, new_secret
 from omni_orchestrate.transport.wire import Malformed, MessageDecoder, MessageEncoder, Unsendable, typed
@@ -97,7 +97,7 @@ def test_frames_serve_when_the_arena_is_full_or_out_of_reach():
     with contextlib.closing(Arena(1 << 20)) as arena:
         sizes = [len(MessageEncoder(arena).encode(m.Data(0, 0, 0, values), "reader")[0]) for _ in range(2)]
         assert sizes == [1, 2]
-        assert not Attached.works(msgspec.structs.replace(arena.id, nonce=bytes(16)))
+        assert not MessageDecoder().attach(msgspec.structs.replace(arena.id, nonce=bytes(16)))
     with pair() as (sender, receiver):
         sender.connect("receiver", msgspec.structs.replace(receiver.address, arena=m.ArenaId(2**22 + 1, 3, bytes(16))))
         received = cross(sender, receiver, values)

@@ -20,6 +20,7 @@ from ...stages import RequestError
 from ...text_files import as_text
 from ..graph_argument import load_graph
 from ..input_file import InputFile, Layout
+from ..logs import shows_progress
 from ..standard_output import show
 from . import load
 from .plot import draw
@@ -64,7 +65,7 @@ def main(arguments: argparse.Namespace) -> int:
         {"seed": arguments.seed + n, "cache_salt": f"round {n // len(prompts)}", **prompt} for n, prompt in cycle
     ]
     shape = f"{arguments.rate:g} a second" if arguments.rate else f"{arguments.concurrency} at a time"
-    with Pipeline(graph) as pipeline:
+    with Pipeline(graph, shows_progress(arguments)) as pipeline:
         print(f"Warming up, then {len(requests)} requests, {shape}", file=sys.stderr, flush=True)
         warm_up = [{**request, "cache_salt": "warm-up"} for request in requests[: arguments.concurrency]]
         load.run(pipeline, warm_up, arguments.concurrency)

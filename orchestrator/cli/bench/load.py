@@ -74,8 +74,9 @@ def run(pipeline: Pipeline, requests: Sequence[RequestLike], load: int | Sequenc
     seconds = max(measurement.arrival + measurement.total for measurement in measurements)
     time.sleep(_STATS_SECONDS)
     shares: dict[str, list[float]] = {}
-    for old, new in zip(before, pipeline.status(), strict=True):
-        worked = new.busy_seconds - (old.busy_seconds if old.pid == new.pid else 0)
+    busy_before = {(each.stage, each.node, each.pid): each.busy_seconds for each in before}
+    for new in pipeline.status():
+        worked = new.busy_seconds - busy_before.get((new.stage, new.node, new.pid), 0)
         shares.setdefault(new.stage, []).append(worked / seconds)
     workers = {
         each.worker: [one.stage for one in before if (one.worker, one.index) == (each.worker, 0)] for each in before

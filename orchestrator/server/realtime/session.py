@@ -18,7 +18,7 @@ from ...errors import PipelineError
 from ...stages import RequestError
 from ...stages.errors import suggest
 from ...stages.payloads import Array
-from ..api_errors import ApiError, explain, for_the_log, log
+from ..api_errors import ApiError, explain, log, log_failure
 from ..bodies import read_body, validated
 from ..service import Service
 from ..sockets import checked_text
@@ -175,9 +175,9 @@ class RealtimeSession(Conversation):
     def _log(self, event: ConversationEvent) -> None:
         error = event.data if event.type == "transcript_failed" else event.response and event.response.error
         if event.type == "warning" and not event.response:  # not as an `error`, after which pipecat reads no more
-            log.warning("%s warning: %s", self._id, event.data)
+            log.warning("%s", event.data, extra={"request_id": self._id})
         elif error and explain(error).status >= 500:
-            log.error("%s: %s", self._id, for_the_log(error, with_prompts=self._service.log_prompts))
+            log_failure(self._id, error, with_prompts=self._service.log_prompts)
 
 
 class _Append(msgspec.Struct, forbid_unknown_fields=True):

@@ -14,8 +14,9 @@ from ...stages import ToolCall
 from ...stages.errors import suggest
 from ...stages.inputs.messages import call_field, media_in, read_turns
 from ..api_errors import ApiError
+from ..caller import new_id, request_id
 from ..capabilities import CHAT, check_rate
-from ..response import JSON, SSE, GraphResponse, Pieces, event, new_id
+from ..response import JSON, SSE, GraphResponse, Pieces, event
 from ..schemas import ChatBody, ChatMessage, voice_name
 from ..service import REMEMBERED, Service
 
@@ -56,7 +57,7 @@ def complete(service: Service, body: ChatBody) -> GraphResponse:
     }
     messages = [_message(service, message, index) for index, message in enumerate(body.messages)]
     spoken = [capabilities.audio, *capabilities.timed(body.word_timestamps)] if speaks else []
-    id = new_id()
+    id = request_id()
     request = {
         "id": id,
         **({"messages": messages} if capabilities.takes_messages else {"text": _last_text(messages)}),

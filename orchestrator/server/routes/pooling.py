@@ -8,8 +8,9 @@ import msgspec
 
 from ...stages import Embedding, RequestError, Scores
 from ..api_errors import ApiError
+from ..caller import request_id
 from ..capabilities import CLASSIFY, EMBEDDINGS
-from ..response import JSON, GraphResponse, Pieces, new_id
+from ..response import JSON, GraphResponse, Pieces
 from ..schemas import EmbeddingsBody, PoolingBody
 from ..service import Service
 
@@ -19,7 +20,7 @@ _OPENAI_MODEL = re.compile(r"((openai|azure)/)?text-(embedding|search|similarity
 
 def embed(service: Service, body: EmbeddingsBody) -> GraphResponse:
     service.capabilities.require(EMBEDDINGS)
-    id = new_id()
+    id = request_id()
 
     def encode(embeddings: list[Embedding]) -> bytes:
         vectors = [embedding.vector.astype("<f4") for embedding in embeddings]
@@ -39,7 +40,7 @@ def embed(service: Service, body: EmbeddingsBody) -> GraphResponse:
 
 def classify(service: Service, body: PoolingBody) -> GraphResponse:
     service.capabilities.require(CLASSIFY)
-    id = new_id()
+    id = request_id()
 
     async def pieces() -> Pieces:
         answers: list[Scores] = await _answers(service, id, body, service.capabilities.scores)

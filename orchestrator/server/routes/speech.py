@@ -11,8 +11,9 @@ from ...results import Event
 from ...stages import Word
 from ...stages.errors import CANNOT_CLONE
 from ..api_errors import ApiError
+from ..caller import request_id
 from ..capabilities import SPEECH, Capabilities, check_rate
-from ..response import JSON, SSE, GraphResponse, Pieces, event, new_id
+from ..response import JSON, SSE, GraphResponse, Pieces, event
 from ..schemas import SpeechBody, voice_name
 from ..service import Service
 
@@ -25,7 +26,7 @@ def speak(service: Service, body: SpeechBody) -> GraphResponse:
     capabilities.require(SPEECH)
     check_input(capabilities, body.input, "input")
     check_rate(body.response_format, body.rate, "sample_rate")
-    id = new_id()
+    id = request_id()
     request = {
         "id": id,
         "text": body.input,

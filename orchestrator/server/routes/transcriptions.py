@@ -14,8 +14,9 @@ from ...stages.payloads import Phrase, Transcription
 from ...subtitles import format_subtitles
 from ..api_errors import ApiError
 from ..bodies import form_schema, read_form, validated
+from ..caller import request_id
 from ..capabilities import TRANSCRIPTIONS
-from ..response import JSON, SSE, GraphResponse, Pieces, event, new_id
+from ..response import JSON, SSE, GraphResponse, Pieces, event
 from ..schemas import Body, Name
 from ..service import Service
 
@@ -42,7 +43,7 @@ async def transcribe(service: Service, http: Request) -> GraphResponse:
     fields: dict[str, Any] = dict(given)
     granularities = [value for name, value in given if name.removesuffix("[]") == "timestamp_granularities"]
     fields |= {"timestamp_granularities": granularities or None, "stream": str(fields.get("stream", "false")).lower()}
-    form, id = validated(fields, TranscriptionForm), new_id()
+    form, id = validated(fields, TranscriptionForm), request_id()
     if form.stream == "true" and form.response_format not in _PLAIN:
         raise ApiError(f"`stream` needs a `response_format` of {' or '.join(_PLAIN)}", "stream")
     request = {

@@ -9,8 +9,9 @@ from pydantic import Field
 from ...audio_encoding import MEDIA_TYPES, AudioEncoder
 from ...results import Event
 from ..api_errors import ApiError
+from ..caller import request_id
 from ..capabilities import TTS_BYTES, Capabilities
-from ..response import GraphResponse, Pieces, new_id
+from ..response import GraphResponse, Pieces
 from ..schemas import Body, Name, Rate, VoiceId, voice_name
 from ..service import Service
 from .speech import check_input
@@ -50,7 +51,7 @@ class TtsBody(Body):
         name = voice_name(self.voice)
         # Stock clients send the id of one of Cartesia's voices.
         voice = capabilities.own_voice(name) if _UUID.fullmatch(name or "") else capabilities.voice(name, "voice")
-        return {"id": new_id(), "voice": voice, "language": self.language, "outputs": [capabilities.audio]}
+        return {"id": request_id(), "voice": voice, "language": self.language, "outputs": [capabilities.audio]}
 
     def encoder(self) -> AudioEncoder:
         output = self.output_format

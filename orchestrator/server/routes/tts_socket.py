@@ -10,9 +10,9 @@ from pydantic import Field
 
 from ...conversation.events import Outbox
 from ...stages import Word
-from ..api_errors import ApiError, explain, for_the_log, log
+from ..api_errors import ApiError, explain, log_failure
 from ..bodies import read_body, validated
-from ..response import new_id
+from ..caller import given_id, new_id
 from ..schemas import Body, Name
 from ..service import Service
 from ..sockets import checked_text
@@ -96,7 +96,7 @@ class TtsSession:
             await context.speak()
         except Exception as error:
             if (refusal := explain(error)).status >= 500:
-                log.error("a context failed: %s", for_the_log(error, with_prompts=self._service.log_prompts))
+                log_failure(given_id(), error, with_prompts=self._service.log_prompts)
             self._outbox.put(self.error_message(refusal, context.id))
 
     def _stop(self, id: str | None) -> bool:

@@ -11,8 +11,8 @@ from ...stages.inputs.references import TEXT_CHARACTERS
 from ...voices import NAME_CHARACTERS, StoredVoice, VoiceFolder
 from ..api_errors import ApiError
 from ..bodies import form_schema, read_form, validated
+from ..caller import request_id
 from ..capabilities import Capabilities
-from ..response import new_id
 from ..schemas import Body
 from ..service import Service
 
@@ -45,7 +45,7 @@ async def store(service: Service, http: Request) -> dict[str, Any]:
         raise ApiError(f"`audio_sample` is larger than {CLIP_MIB} MiB", "audio_sample", status=413)
     if form.name.strip().casefold() in map(str.casefold, [*capabilities.voices, *capabilities.graph.serve.voices]):
         raise ApiError(f"the graph already has a voice called {form.name!r}. Choose another name.", "name")
-    trial = {"id": new_id(), "text": "Hello.", "reference": {"audio": clip, "text": form.ref_text}}
+    trial = {"id": request_id(), "text": "Hello.", "reference": {"audio": clip, "text": form.ref_text}}
     try:
         # So that the talker refuses now what it would refuse later, and has encoded the voice by its first use.
         async with service.run(trial | {"outputs": [capabilities.audio]}) as events:

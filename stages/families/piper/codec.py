@@ -14,7 +14,7 @@ from ...errors import RequestError
 from ...job_queue import JobQueue
 from ...payloads import Array, Audio, Words
 from .latents import Latents
-from .voice import Voice, find_voice, pin_voice, piper_extra
+from .voice import Voice, download_voices, find_voice, pin_voice, piper_extra
 from .voices import MOST_VOICES, VoiceOptions, Voices
 
 # Piper scales each sentence to full range, which a stream cannot do. These leave room above measured peaks.
@@ -47,6 +47,7 @@ class PiperCodec(Stage):
     Options = PiperCodecOptions
     needs_model = True
     pin_model = staticmethod(pin_voice)
+    download = staticmethod(download_voices)
     resumable = True
     reads_prompt = False
 

@@ -17,7 +17,7 @@ from ...text.intake import TextIntake, TextJobs
 from ...text.locales import find_locale
 from ...text.settings import Entries, TextParams, check_lexicon
 from .latents import Latents
-from .voice import Voice, pin_voice, piper_extra
+from .voice import Voice, download_voices, pin_voice, piper_extra
 from .voices import VoiceOptions, Voices
 
 if TYPE_CHECKING:
@@ -58,6 +58,7 @@ class PiperTalker(TextJobs):
     role = Role.READS_ALOUD
     needs_model = True
     pin_model = staticmethod(pin_voice)
+    download = staticmethod(download_voices)
 
     def __init__(self, setup: Setup) -> None:
         with piper_extra():

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -118,6 +119,13 @@ def pin_voice(model: str) -> str:
         return model
     repository, commit = split_revision(pin(source, f"{place}.onnx.json"))
     return f"{repository}/{name}@{commit}" if "/" in repository else f"{repository}@{commit}"
+
+
+def download_voices(model: str, options: Any) -> bool:
+    source = str(_locate(model)[1]) if Path(model).expanduser().is_dir() else pin_voice(model)
+    for each in (source, *(beside(source, name) for name in options.voices)):
+        _locate(each)
+    return True
 
 
 def _source_and_name(model: str) -> tuple[str, str]:

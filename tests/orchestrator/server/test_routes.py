@@ -288,7 +288,7 @@ def test_a_graph_with_no_route_is_warned_of_and_says_how_to_get_one(cluster, tmp
     with Server(tmp_path, GRAPHS / "replier.yaml") as server:
         refusal = server.http.post(SPEECH, json={"input": "400"})
         assert f"set `serve.routes: [{SPEECH}]`" in refusal.json()["error"]["message"]
-        assert "warning: 'replier' serves no route" in server.log and "Try it" not in server.log
+        assert "WARNING 'replier' serves no route" in server.log and "Try it" not in server.log
         assert server.http.get("/v1/audio/models").json() == {"models": []}
         # It names no origin either.
         assert "access-control-allow-origin" not in server.http.get("/v1/models", headers={"Origin": SITE}).headers

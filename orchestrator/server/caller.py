@@ -1,0 +1,25 @@
+"""What the caller's headers say of the request that is being served."""
+
+import re
+import secrets
+from contextvars import ContextVar
+
+from starlette.datastructures import Headers
+
+_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:=+@-]{0,127}")
+
+headers: ContextVar[Headers | None] = ContextVar("headers", default=None)
+
+
+def new_id() -> str:
+    return secrets.token_hex(12)
+
+
+def given_id() -> str | None:
+    """Its `x-request-id`, if that is fit for a log, a header and a path."""
+    given = (headers.get() or Headers()).get("x-request-id", "")
+    return given if _ID.fullmatch(given) else None
+
+
+def request_id() -> str:
+    return given_id() or new_id()

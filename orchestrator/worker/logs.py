@@ -1,0 +1,80 @@
+"""Sends a worker's log records, and the lines that it prints, to the driver."""
+
+import io
+import logging
+import os
+import sys
+import time
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import TextIO
+
+from ..transport.messages import PRINTED, Log
+
+LINES_PER_SECOND = 1000
+LINE_CHARACTERS = 16_384
+_BAR_SECONDS = 5  # between two lines of a progress bar
+
+# The stage whose code is running, and the request for which it runs, if that is only one.
+working_on: ContextVar[tuple[str, str | None] | None] = ContextVar("working_on", default=None)
+
+
+def forward_logs(send: Callable[[Log], object], stage: str, level: int) -> None:
+    """For the rest of the process's life. `send` is called from any thread, but from one at a time."""
+    handler, root = _Forwarder(send, stage), logging.getLogger()
+    root.handlers = [handler]
+    root.setLevel(level)
+    logging.captureWarnings(True)
+    sys.stdout, sys.stderr = _Lines(handler, sys.stdout), _Lines(handler, sys.stderr)
+
+
+class _Forwarder(logging.Handler):
+    def __init__(self, send: Callable[[Log], object], stage: str) -> None:
+        super().__init__()
+        self._send, self._stage, self._pid, self._stderr = send, stage, os.getpid(), sys.stderr
+        self._second = self._lines = 0
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            text = self.format(record)[:LINE_CHARACTERS].encode(errors="replace").decode()
+        except Exception:
+            return self.handleError(record)
+        if os.getpid() != self._pid:  # a forked child cannot use its parent's socket
+            return print(text, file=self._stderr)
+        if (second := int(time.monotonic())) != self._second:
+            self._second, self._lines = second, 0
+        self._lines += 1
+        stage, request = working_on.get() or (self._stage, None)
+        if self._lines <= LINES_PER_SECOND:
+            self._send(Log(record.created, record.levelno, record.name, text, stage, request))
+        elif self._lines == LINES_PER_SECOND + 1:
+            text = f"logs more than {LINES_PER_SECOND} lines a second. The rest of this second's are left out."
+            self._send(Log(record.created, logging.WARNING, __name__, text, stage, None))
+
+
+class _Lines(io.TextIOBase):
+    """Stands for stdout or stderr. What is written as bytes, or to the descriptor, goes the way of Ray's logs."""
+
+    encoding = "utf-8"
+
+    def __init__(self, handler: logging.Handler, real: TextIO) -> None:
+        self._handler, self._real, self._line, self._bar_at = handler, real, "", time.monotonic()
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._real, name)
+
+    def fileno(self) -> int:
+        return self._real.fileno()
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, text: str) -> int:
+        *lines, rest = (self._line + text).split("\n")
+        if "\r" in rest and time.monotonic() - self._bar_at > _BAR_SECONDS:
+            lines, rest, self._bar_at = [*lines, rest], "", time.monotonic()
+        self._line = rest[max(rest.rstrip("\r").rfind("\r"), 0) :][:LINE_CHARACTERS]
+        for line in lines:
+            if shown := line.rstrip().rpartition("\r")[2]:
+                self._handler.handle(logging.LogRecord(PRINTED, logging.INFO, "", 0, shown, None, None))
+        return len(text)

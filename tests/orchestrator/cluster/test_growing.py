@@ -1,0 +1,82 @@
+"""A cluster whose nodes come and go. The test plays the part of Ray's autoscaler."""
+
+import contextlib
+import threading
+
+import pytest
+from support.clusters import Cluster
+from support.running import replica, toy_graph, until
+
+from omni_orchestrate import Pipeline
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def nodes():
+    with (
+        contextlib.closing(Cluster({"num_cpus": 0}, {"num_cpus": 1})) as cluster,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        for name, value in cluster.environment.items():
+            patch.setenv(name, value)
+        yield cluster
+
+
+def test_the_busy_stage_asks_for_a_node_and_gives_it_back(nodes, tmp_path):
+    scaling = {"min": 1, "max": 2, "shrink_seconds": 2}
+    stages = {
+        "count": {"uses": "count", "replicas": scaling},
+        "upper": {"uses": "upper", "inputs": "count", "replicas": scaling, "cpus": 1, "params": {"pause": 0.02}},
+    }
+    lines, answers, enough = [], [], threading.Event()
+
+    def ask():
+        while not enough.is_set():
+            answers.extend(each.text or each.error for each in pipeline.generate_many(["a"]))
+
+    with Pipeline.from_yaml(toy_graph(tmp_path, stages, {"text": "upper"}), progress=lines.append) as pipeline:
+        assert {each.node for each in pipeline.status()} == {nodes.nodes[1]}  # and none on the head, which has no CPU
+        clients = [threading.Thread(target=ask, daemon=True) for _ in range(8)]
+        try:
+            for client in clients:
+                client.start()
+            until(lambda: nodes.held()["demand"] == [{"CPU": 1}])
+            until(lambda: any("has no room for upper/1" in line for line in lines))
+            served = len(answers)
+            until(lambda: len(answers) > served)
+            added = nodes.add_node({"num_cpus": 1})
+            until(lambda: replica(pipeline, "upper", 1).active_requests)
+            assert replica(pipeline, "upper", 1).node == nodes.nodes[added]
+        finally:
+            enough.set()
+        for client in clients:
+            client.join()
+        until(lambda: len(pipeline.status()) == 2 and nodes.held() == {"nodes": [nodes.nodes[1]], "demand": []})
+        assert {each.node for each in pipeline.status()} == {nodes.nodes[1]}
+        assert set(answers) == {"A0 A1 A2 "}
+        assert not any("Scaling count" in line for line in lines)
+    nodes.remove_node(added)
+
+
+def test_a_node_is_drained_under_a_stream_and_then_holds_nothing(nodes, tmp_path):
+    spot = {"num_cpus": 2, "labels": {"kind": "spot"}}
+    stages = {
+        "dice": {"uses": "Dice", "cpus": 1, "labels": {"kind": "spot"}},
+        "loud": {"uses": "upper", "inputs": "dice", "cpus": 1, "labels": {"kind": "spot"}},
+    }
+    first = nodes.add_node(spot)
+    with Pipeline.from_yaml(toy_graph(tmp_path, stages, {"rolls": "dice", "loud": "loud"})) as pipeline:
+        stream = pipeline.stream({"text": "", "params": {"dice": {"n": 400}}})
+        events = [next(stream)]
+        nodes.drain_node(first)
+        until(lambda: nodes.held()["demand"])
+        second = nodes.nodes[nodes.add_node(spot)]
+        until(lambda: nodes.held()["nodes"] == [second] * 2)
+        until(
+            lambda: [(each.node, each.state, each.restarts) for each in pipeline.status()] == [(second, "ready", 0)] * 2
+        )
+        events += stream
+    rolls, loud = ("".join(event.data for event in events if event.type == name) for name in ("rolls", "loud"))
+    assert (len(rolls), rolls.upper()) == (400, loud)
+    assert {span.name for span in stream.result.earlier_timeline} == {"interrupted"}
