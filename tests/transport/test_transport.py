@@ -1,6 +1,9 @@
 import contextlib
 import gc
 import mmap
+import os
+import subprocess
+import sys
 
 import msgspec
 import numpy as np
@@ -130,6 +133,45 @@ def test_a_malformed_message_does_not_stop_the_next():
         raw.send(msgspec.msgpack.encode(m.Abort(7)))
         assert receiver.receive(wait=True) == m.Abort(7)
         assert cross(sender, receiver, "fine") == "fine"
+
+
+def test_a_message_whose_array_is_out_of_reach_is_reported_with_its_key():
+    with pair() as (_, receiver), zmq.Context() as context, context.socket(zmq.PUSH) as raw:
+        with contextlib.closing(Arena(1 << 20)) as gone:
+            frames, _ = MessageEncoder(gone).encode(m.Data(5, 0, 0, np.zeros(10_000)), "receiver")
+        raw.connect(receiver.address.ipc)
+        raw.send_multipart(frames)
+        unread = receiver.receive(wait=True)
+    assert (type(unread), unread.key) == (m.Unread, 5)
+
+
+def test_a_peer_on_this_node_with_a_tmp_of_its_own_is_reached_over_tcp():
+    with pair() as (sender, receiver):
+        sender.connect("receiver", msgspec.structs.replace(receiver.address, ipc="ipc:///tmp/private/to/it"))
+        assert cross(sender, receiver, np.ones(100_000)).sum() == 100_000
+
+
+_GUARDED_SENDER = """
+import ctypes, sys, msgspec, numpy, pathlib
+from omni_orchestrate.transport import endpoint, messages
+ctypes.CDLL(None).prctl(4, 0)  # no other process may open its descriptors, as after a change of user
+if sys.argv[3] == "True":
+    import os
+    os.setegid(65534)
+sender = endpoint.Endpoint(pathlib.Path(sys.argv[1]), "here", "")
+sender.connect("receiver", msgspec.json.decode(sys.argv[2], type=messages.Address))
+sender.send("receiver", messages.Data(0, 0, 0, numpy.ones(100_000)))
+sender.close(linger_ms=10_000)
+"""
+
+
+def test_a_sender_that_has_changed_its_user_shares_no_memory():
+    with pair() as (_, receiver):
+        folder, address = receiver.address.ipc.removeprefix("ipc://").rpartition("/")[0], receiver.address
+        arguments = [folder, msgspec.json.encode(address).decode(), str(os.geteuid() == 0)]
+        subprocess.run([sys.executable, "-c", _GUARDED_SENDER, *arguments], check=True)
+        received = receiver.receive(wait=True).payload
+    assert (backing(received), received.sum()) == (zmq.Frame, 100_000)
 
 
 def test_what_cannot_be_sent_is_refused_and_holds_no_block(monkeypatch):

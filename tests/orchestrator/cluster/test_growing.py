@@ -77,6 +77,6 @@ def test_a_node_is_drained_under_a_stream_and_then_holds_nothing(nodes, tmp_path
             lambda: [(each.node, each.state, each.restarts) for each in pipeline.status()] == [(second, "ready", 0)] * 2
         )
         events += stream
-    rolls, loud = ("".join(event.data for event in events if event.type == name) for name in ("rolls", "loud"))
+    rolls, loud = ("".join(event.data for event in events if event.output == name) for name in ("rolls", "loud"))
     assert (len(rolls), rolls.upper()) == (400, loud)
     assert {span.name for span in stream.result.earlier_timeline} == {"interrupted"}

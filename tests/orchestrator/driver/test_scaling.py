@@ -24,9 +24,9 @@ class Listener:
     def finish(self):
         """Returns the replicas of `dice` that it was moved from."""
         self.events += self.stream
-        texts = {event.type: "" for event in self.events}
+        texts = {event.output: "" for event in self.events}
         for event in self.events:
-            texts[event.type] += event.data
+            texts[event.output] += event.data
         assert {len(text) for text in texts.values()} == {ROLLS}
         assert len({text.upper() for text in texts.values()}) == 1
         return [span.replica for span in self.stream.result.earlier_timeline if span.stage == "dice"]

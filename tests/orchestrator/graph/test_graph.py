@@ -225,3 +225,41 @@ def test_an_output_with_a_question_mark_goes_with_its_port():
         "piper_tts", {"stages.talker.uses": "talker", "stages.codec.uses": "codec", "stages.talker.params": {}}
     )
     assert list(other.outputs) == other.default_outputs == ["audio"]
+
+
+def test_a_value_may_come_from_the_environment(load, monkeypatch):
+    text = GOOD.replace("some/model", "!env MODEL").replace("replicas: 1", "replicas: !env [TALKERS, 2]")
+    text += "cpu_hint: $MODEL ${MODEL}\nserve: {name: !env [NAME, plain]}\n"
+    monkeypatch.setenv("MODEL", "")
+    with pytest.raises(GraphError, match=r"^stages.yaml:2: the environment variable MODEL is not set"):
+        load(text)
+    graph = load(text, {"model": "given/model"})
+    assert (graph.nodes["talker"].config.replicas, graph.serve.name) == (2, "plain")
+    for name, value in {"MODEL": "2024", "TALKERS": "3", "NAME": "a: [b] # !env c"}.items():
+        monkeypatch.setenv(name, value)
+    graph = load(text)
+    assert (graph.nodes["talker"].model, graph.nodes["talker"].config.replicas) == ("2024", 3)
+    assert (graph.serve.name, graph.cpu_hint) == ("a: [b] # !env c", "$MODEL ${MODEL}")
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [
+        ("!env $TALKERS", "write !env NAME"),
+        ("!env [A, 1, 2]", "write !env NAME"),
+        ("!env {A: 1}", "write !env NAME"),
+        ("!ENV [A, 1]", "no tag '!ENV'"),
+        ("{min: 3, max: 2}", "`min` is 3, which is above `max`"),
+        ("{min: 1}", "needs the key 'max'"),
+        ("{mim: 1, max: 2}", "Did you mean 'min'"),
+    ],
+)
+def test_a_bad_variable_or_range_is_refused_at_its_line(load, value, cause):
+    with pytest.raises(GraphError, match=rf"^stages.yaml:13: .*{cause}"):
+        load(GOOD.replace("replicas: 1", f"replicas: {value}"))
+
+
+def test_the_address_of_rays_dashboard_is_refused_with_what_to_do(tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", "http://127.0.0.1:8265")
+    ran = cli("run", "piper_tts", "--text", "Hello.", "--out", tmp_path)
+    assert (ran.returncode, "ray job submit" in ran.stderr, "Traceback" in ran.stderr) == (1, True, False)
