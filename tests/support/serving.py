@@ -41,7 +41,7 @@ class Server:
                 stderr=log,
             )
         try:
-            self.url = self.logged(r"Listening on (\S+)")[1]
+            self.url = self.logged(r"Listening on (http:[][\w/.:]+)")[1]
             if wait:
                 self.logged("Ready. ")
         except BaseException:

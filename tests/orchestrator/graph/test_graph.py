@@ -251,7 +251,7 @@ def test_a_value_may_come_from_the_environment(load, monkeypatch):
         ("!ENV [A, 1]", "no tag '!ENV'"),
         ("{min: 3, max: 2}", "`min` is 3, which is above `max`"),
         ("{min: 1}", "needs the key 'max'"),
-        ("{mim: 1, max: 2}", "Did you mean 'min'"),
+        ("{mim: 1, max: 2}", "Choose from: min, max"),
     ],
 )
 def test_a_bad_variable_or_range_is_refused_at_its_line(load, value, cause):
