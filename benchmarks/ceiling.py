@@ -52,7 +52,7 @@ async def measure(server: psutil.Process, port: int, format: str, streams: int) 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--streams", type=int, default=200)
+    parser.add_argument("--streams", type=int, default=400)
     parser.add_argument("--chunk-frames", type=int, nargs="+", default=[4, 25])
     parser.add_argument("--format", default="pcm")
     arguments = parser.parse_args()

@@ -1,4 +1,4 @@
-"""Many requests through qwen3_omni, some aborted, while stages are killed, hang in a step, or raise without end.
+"""Many requests through qwen3_omni, some aborted, while stages are killed, hang, raise without end, or are scaled.
 
 It exits with 1 if anything is wrong, hangs or leaks. Only a lasting error may fail a request, and the client then asks
 again. It runs on the tests' tiny checkpoint, so that it exercises the runtime and not the arithmetic.
@@ -86,6 +86,17 @@ def disturb(pipeline: Pipeline, model: Path, fault: str, dice: random.Random) ->
     switch.unlink(missing_ok=True)
 
 
+def rescale(pipeline: Pipeline, dice: random.Random) -> None:
+    """Grow a stage, replace its replicas in turn, and shrink it. Half of the time, the one that leaves is killed."""
+    stage = dice.choice(pipeline.status()).stage
+    pipeline.scale(stage, 2)
+    pipeline.restart(stage)
+    (last,) = (replica for replica in pipeline.status() if (replica.stage, replica.index) == (stage, 1))
+    if dice.random() < 0.5:
+        os.kill(last.pid, signal.SIGKILL)
+    pipeline.scale(stage, 1)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=10_000)
@@ -93,10 +104,12 @@ def main() -> int:
     parser.add_argument("--kills", type=int, default=12)
     parser.add_argument("--hangs", type=int, default=6)
     parser.add_argument("--errors", type=int, default=6)
+    parser.add_argument("--scalings", type=int, default=6)
     arguments, dice, outcomes, retried = parser.parse_args(), random.Random(0), Counter(), set()
     faults = ["kill"] * arguments.kills + ["hang"] * arguments.hangs + ["error"] * arguments.errors
-    dice.shuffle(faults)
-    fault_at = {index * arguments.requests // (len(faults) + 1): fault for index, fault in enumerate(faults, 1)}
+    events = faults + ["scale"] * arguments.scalings
+    dice.shuffle(events)
+    fault_at = {index * arguments.requests // (len(events) + 1): fault for index, fault in enumerate(events, 1)}
     with tempfile.TemporaryDirectory() as folder:
         model = make_omni(Path(folder), eos_gain=0)
         overrides = {"model": model, "limits.step_seconds": STEP_SECONDS}
@@ -109,7 +122,10 @@ def main() -> int:
             def one(number: int) -> str:
                 if number in fault_at:
                     with turn:
-                        disturb(pipeline, Path(model), fault_at[number], dice)
+                        if fault_at[number] == "scale":
+                            rescale(pipeline, dice)
+                        else:
+                            disturb(pipeline, Path(model), fault_at[number], dice)
                 while True:
                     try:
                         return client(pipeline, expected, number, arguments.aborts)

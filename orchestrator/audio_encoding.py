@@ -1,5 +1,6 @@
 """Encodes a stream of samples as a stream of bytes, with FFmpeg. Each class keeps its state from piece to piece."""
 
+import asyncio
 import contextlib
 import io
 import math
@@ -36,6 +37,7 @@ _CODINGS: dict[str, tuple[str, str, dict[str, str]]] = {  # the muxer, the codec
     "webm": ("webm", "libopus", {}),
 }
 _G711 = {"ulaw": "pcm_mulaw", "alaw": "pcm_alaw"}
+_QUICK_SAMPLES = 100_000
 _RAW = ("pcm", "f32", *_G711)  # they have no header
 OPUS_RATES = (8000, 16000, 24000, 48000)
 _MPEG_RATES = (8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000)
@@ -109,11 +111,19 @@ class AudioEncoder:
     def has_input(self) -> bool:
         return bool(self.samples or self._retimer)
 
+    async def apush(self, samples: Array, sample_rate: int) -> bytes:
+        """In a thread, unless the work is less than the change of threads."""
+        is_plain = self._format in ("pcm", "f32", "wav") and (sample_rate, self._speed) == (self._rate, 1)
+        if is_plain and not self._retimer and len(samples) <= _QUICK_SAMPLES:
+            return self.push(samples, sample_rate)
+        return await asyncio.to_thread(self.push, samples, sample_rate)
+
     def push(self, samples: Array, sample_rate: int) -> bytes:
         if self._retimer and self._retimer.source_rate != sample_rate:
             self._write(self._retimer.end())
             self._retimer = None
-        samples = np.nan_to_num(samples.astype(np.float32, copy=False)).clip(-1, 1)
+        samples = samples.astype(np.float32, copy=False).clip(-1, 1)
+        samples[np.isnan(samples)] = 0
         if len(samples) and (sample_rate, self._speed) != (self._rate, 1):
             self._retimer = self._retimer or Retimer(sample_rate, self._rate, self._speed)
             samples = self._retimer.push(samples)

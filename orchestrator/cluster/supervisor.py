@@ -117,14 +117,17 @@ class Supervisor:
         )
 
     def _kill(self, message: Kill) -> None:
-        actor, _ = self._actors.pop(message.replica)
+        actor, life = self._actors.pop(message.replica)
+        answers = life.done() and not life.exception()
         self._unreserved.pop(message.replica, None)
         for process in message.hellos:  # Ray asks a process to end, and a frozen one cannot
             if process.address.node == ray.get_runtime_context().get_node_id():
-                _kill_process(process)
+                _kill_process(process, answers)
             elif any(node["NodeID"] == process.address.node for node in alive_nodes()):
                 there = {"ray.io/node-id": process.address.node}
-                ray.remote(_kill_process).options(num_cpus=0, label_selector=there, max_retries=0).remote(process)
+                ray.remote(_kill_process).options(num_cpus=0, label_selector=there, max_retries=0).remote(
+                    process, answers
+                )
         ray.kill(actor)
 
     def _spawn(self, spawn: Spawn) -> None:
@@ -164,12 +167,15 @@ class Supervisor:
             self._reservations.release_all()
 
 
-def _kill_process(hello: Hello) -> None:
-    """On its own node. It takes the process's children, which may hold a GPU, and its socket file."""
+def _kill_process(hello: Hello, answers: bool) -> None:
+    """On its own node. It takes the process's children, which may hold a GPU, and its socket file.
+
+    A process that still answers is left to Ray, which would otherwise report a crash.
+    """
     with contextlib.suppress(psutil.Error):
         process = psutil.Process(hello.pid)
         if abs(process.create_time() - hello.born) < 1:
-            for each in [process, *process.children(recursive=True)]:
+            for each in [process] * (not answers) + process.children(recursive=True):
                 with contextlib.suppress(psutil.Error):
                     each.kill()
     socket = Path(hello.address.ipc.removeprefix("ipc://"))

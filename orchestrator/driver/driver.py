@@ -149,6 +149,7 @@ class Driver:
             case Draining():
                 self.fleet.draining = message.nodes
             case Died():
+                self.replicas.on_closed(message.replica)
                 if replica := self.replicas.by_name.get(message.replica):
                     self._on_death(replica, message.cause)
                 elif message.out_of_memory:

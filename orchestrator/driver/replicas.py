@@ -24,7 +24,7 @@ from .spawner import Later, Spawner
 RESERVE_SECONDS = 10  # at least: what Ray may need even when all is free
 _FIRST_DELAY, _LONGEST_DELAY = 0.25, 30
 _SETTLED_SECONDS = 60  # a replica that has lived this long is not in a crash loop
-_CLOSE_SECONDS = 1  # for a removed replica to close its stage
+_CLOSE_SECONDS = 10  # for a removed replica to close its stage
 
 
 class Abilities(NamedTuple):
@@ -44,6 +44,7 @@ class Replicas:
         self._later, self._report = later, report
         self._began = time.monotonic()
         self._lives: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)  # by assignment
+        self._closing: dict[str, Process] = {}
         self.by_worker: dict[str, list[Process]] = {node.worker: [] for node in graph.nodes.values()}
         self.by_name, self.spawn_seconds = spawner.by_name, spawner.seconds
 
@@ -107,19 +108,20 @@ class Replicas:
                 sibling.replaces, sibling.on_trial = None, False
         self._spawner.forget(process)
         self._publish()
+        self._closing[name := process.first.name] = process
+        if process.ready and not at_once:
+            self._endpoint.send(name, m.Shutdown())
+            self._later(_CLOSE_SECONDS, partial(self.on_closed, name))
+        else:
+            self.on_closed(name)
 
-        def end() -> None:
+    def on_closed(self, name: str) -> None:
+        if process := self._closing.pop(name, None):
             self._spawner.kill(process)
             self._siblings(process).remove(process)
             for replica in process.replicas:
                 self._endpoint.disconnect(replica.name)
                 self.bundles.give_back(replica.assignment)
-
-        if process.ready and not at_once:
-            self._endpoint.send(process.first.name, m.Shutdown())
-            self._later(_CLOSE_SECONDS, end)
-        else:
-            end()
 
     def loading(self) -> list[str]:
         return [replica.assignment.name for replica in self._all() if not replica.ready]

@@ -125,7 +125,7 @@ class _Completion:
         async with self._service.run(self._request, played=False) as run:
             async for piece in run:
                 if self._encoder and piece.sample_rate:
-                    await asyncio.to_thread(self._encoder.push, piece.data, piece.sample_rate)
+                    await self._encoder.apush(piece.data, piece.sample_rate)
                 elif piece.output == self._service.capabilities.words:
                     words += piece.data
                 elif isinstance(piece.data, ToolCall):
@@ -155,7 +155,7 @@ class _Completion:
                 if encoder and piece.sample_rate:
                     # Clients join the base64 before they decode it, or decode each piece into 16-bit samples. So no
                     # piece but the last may need padding, or end inside a sample.
-                    held += await asyncio.to_thread(encoder.push, piece.data, piece.sample_rate)
+                    held += await encoder.apush(piece.data, piece.sample_rate)
                     if cut := len(held) - len(held) % 6:
                         yield self._chunk({"audio": {"data": held[:cut]}})
                         held = held[cut:]

@@ -107,7 +107,7 @@ async def _with_words(service: Service, request: dict[str, Any], body: SpeechBod
 
 async def _encode(encoder: AudioEncoder, piece: Event) -> bytes:
     assert piece.sample_rate
-    return await asyncio.to_thread(encoder.push, piece.data, piece.sample_rate)
+    return await encoder.apush(piece.data, piece.sample_rate)
 
 
 def at_speed(words: list[Word], speed: float) -> list[Word]:

@@ -59,7 +59,7 @@ class TtsBody(Body):
 
     async def encode(self, encoder: AudioEncoder, piece: Event) -> bytes:
         assert piece.sample_rate
-        return await asyncio.to_thread(encoder.push, piece.data * self.generation_config.volume, piece.sample_rate)
+        return await encoder.apush(piece.data * self.generation_config.volume, piece.sample_rate)
 
 
 def speak(service: Service, body: TtsBody) -> GraphResponse:
