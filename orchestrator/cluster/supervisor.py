@@ -125,9 +125,8 @@ class Supervisor:
                 _kill_process(process, answers)
             elif any(node["NodeID"] == process.address.node for node in alive_nodes()):
                 there = {"ray.io/node-id": process.address.node}
-                ray.remote(_kill_process).options(num_cpus=0, label_selector=there, max_retries=0).remote(
-                    process, answers
-                )
+                task = ray.remote(_kill_process).options(num_cpus=0, label_selector=there, max_retries=0)
+                task.remote(process, answers)
         ray.kill(actor)
 
     def _spawn(self, spawn: Spawn) -> None:

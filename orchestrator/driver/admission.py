@@ -1,6 +1,8 @@
 """Refuses a request when too many are running, or a stream when it would starve the others."""
 
+import math
 import threading
+import time
 
 from ..errors import OverloadedError
 from ..graph.graph import Graph
@@ -21,6 +23,7 @@ class Admission:
         sources = {edge.source for edge in graph.outputs.values() if edge.payload is Audio}
         self._speaker = next((name for name in reversed(graph.nodes) if name in sources), None)
         self._capacity = Capacity()
+        self.starved_at = -math.inf  # when a stream was last refused for want of capacity
 
     def enter(self, plan: RequestPlan) -> None:
         limits = self._graph.limits
@@ -30,6 +33,7 @@ class Admission:
             speed = plan.playback.speed if plan.playback else 0
             share = limits.stream_load
             if speed and share and self._streams and self._demand + speed > share * (capacity := self._capacity.now()):
+                self.starved_at = time.monotonic()
                 raise OverloadedError(
                     f"one more stream beside {self._streams} could starve them: the stages have been making "
                     f"{capacity:.1f} s of audio a second, and `limits.stream_load` is {share:g}"

@@ -208,7 +208,9 @@ class Driver:
                 self.dispatcher.start_waiting()
                 if not self.started.done() and not self.replicas.loading():
                     self.fleet.tick()
-                    Autoscaler(self.graph, self.replicas, self.dispatcher, self.fleet, self.later).tick()
+                    Autoscaler(
+                        self.graph, self.replicas, self.dispatcher, self.fleet, self._admission, self.later
+                    ).tick()
                     self.started.set_result(self.replicas.abilities())
             case m.Stats():
                 stage = replica.assignment.stage
