@@ -1,6 +1,8 @@
 """A model hub on loopback. It serves one repository, tiny/model, from a folder for each commit."""
 
 import hashlib
+import json
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
@@ -38,6 +40,11 @@ class _Handler(BaseHTTPRequestHandler):
             hub.closing.wait()
         elif fault:
             self.answer(*((401, {"X-Error-Code": "GatedRepo"}) if fault == GATED else (fault, {})))
+        elif listed := re.match(rf"/api/models/{NAME}/tree/(\w+)", self.path):
+            folder = hub.commits[listed[1]]
+            paths = [str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()]
+            files = [{"type": "file", "path": path, "size": 1, "oid": "0"} for path in paths]
+            self.answer(200, {}, json.dumps(files).encode())
         elif not resolves:
             self.answer(404, {"X-Error-Code": "EntryNotFound"})
         elif repository != NAME:
