@@ -17,7 +17,7 @@ FROM base AS cuda
 ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
 # hadolint ignore=DL3008
 RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
-RUN uv pip install ".[piper,vllm]" "ray[default]"
+RUN uv pip install ".[piper,vllm]" "vllm==0.32.*" "ray[default]"
 USER 10001
 WORKDIR /work
 
