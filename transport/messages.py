@@ -187,7 +187,7 @@ class Log(_Message, frozen=True):
     level: int
     logger: str
     text: str
-    stage: str
+    stage: str | None
     request: str | None
 
 

@@ -40,7 +40,6 @@ class StageActor:
             poller = Poller()
             # They stay open after a failure, so that the driver hears the cause before it sees a socket close.
             self._endpoints = [_greet(spawn, spec.replica, folder, node, poller) for spec in spawn.specs]
-            forward_logs(self._endpoints[0].sender_to(spawn.driver), spawn.specs[0].assignment.stage, spawn.log_level)
             return _live(spawn, self._endpoints, poller)
 
 
@@ -57,6 +56,7 @@ def _greet(spawn: Spawn, replica: str, folder: Path, node: str, poller: Poller) 
 
 def _live(spawn: Spawn, endpoints: list[Endpoint], poller: Poller) -> Died:
     threads, name = _prepare(spawn), spawn.specs[0].replica
+    stop_logs = forward_logs(endpoints[0].sender_to(spawn.driver), spawn.specs[0].assignment.stage, spawn.log_level)
     runners: dict[str, StageRunner] = {}
     greetings, wake = [], Waker(poller)
     try:
@@ -81,6 +81,7 @@ def _live(spawn: Spawn, endpoints: list[Endpoint], poller: Poller) -> Died:
                 endpoint.neighbours = {replica: runner.handle for replica, runner in runners.items()}
                 endpoint.send(DRIVER, ready)
             serve(list(runners.values()), poller)
+            stop_logs()  # the driver may be gone before the stages have closed
     except (Exception, SystemExit):
         return Died(name, f"died.\n{traceback.format_exc()}")
     return Died(name, "was shut down.")

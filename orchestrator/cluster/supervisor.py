@@ -154,7 +154,8 @@ class Supervisor:
         if (error := life.exception()) is None:
             self._link.send(life.result())
         elif isinstance(error, OutOfMemoryError):
-            self._link.send(Died(replica, f"was killed, as its node ran out of memory.\nRay says: {error}", True))
+            why = " ".join(str(error).splitlines()[:2])  # the rest lists other processes' command lines
+            self._link.send(Died(replica, f"was killed, as its node ran out of memory.\nRay says: {why}", True))
         else:
             self._link.send(Died(replica, f"died (it was killed, or crashed).\nRay says: {error}"))
 

@@ -91,6 +91,7 @@ class Driver:
 
     def _run(self) -> None:
         with contextlib.ExitStack() as self._cleanup:
+            self._cleanup.callback(self._report.close)
             try:
                 self._serve()
             except PipelineError as error:

@@ -2,6 +2,7 @@
 
 import time
 from concurrent.futures import Future
+from typing import NamedTuple
 
 from ..errors import StageError
 from ..graph.graph import Graph
@@ -27,6 +28,12 @@ def check_change(graph: Graph, stage: str, replicas: int | None) -> None:
         raise ValueError(f"stage '{stage}' can have from {least} to {most} replicas, not {replicas!r}")
 
 
+class _Call(NamedTuple):
+    stage: str
+    replicas: int | None
+    done: Future[None]
+
+
 class Fleet:
     """Replicas are added at the lowest free index, and removed from the highest."""
 
@@ -39,7 +46,7 @@ class Fleet:
         self._stages = {node.worker: name for name, node in graph.nodes.items()}  # one of each worker
         self.wanted = {node.worker: node.config.replicas for node in graph.nodes.values()}
         self.draining = frozenset[str]()  # nodes
-        self._waiting: dict[str, list[tuple[str, Future[None]]]] = {worker: [] for worker in self.wanted}
+        self._waiting: dict[str, list[_Call]] = {worker: [] for worker in self.wanted}
         self._retry_at = dict.fromkeys(self.wanted, 0.0)
         self._short_of_room: set[str] = set()  # the workers of which that has been said
         replicas.on_failed_trial = self._on_failed_trial
@@ -47,12 +54,30 @@ class Fleet:
     def change(self, stage: str, replicas: int | None, done: Future[None]) -> None:
         """Scale a stage, or with None restart it. Either brings back the replicas that were given up."""
         worker = self._graph.nodes[stage].worker
-        self._waiting[worker].append((stage, done))
-        self._retry_at[worker] = 0
-        for process in self._replicas.by_worker[worker]:
-            process.stale |= bool(process.first.death or (replicas is None and process.first.spawned_at))
-        if replicas is not None:
+        processes, self._retry_at[worker] = self._replicas.by_worker[worker], 0
+        if replicas is None:
+            if not self._waiting[worker]:  # what the policy wants, and has no room for, can wait
+                self._keep(worker, [each for each in processes if not (each.on_trial and each.unplaced_at)])
+            self._make_stale(processes)
+        else:
+            for call in [each for each in self._waiting[worker] if each.replicas not in (None, replicas)]:
+                self._waiting[worker].remove(call)
+                call.done.set_exception(StageError(call.stage, f"was scaled to {replicas} by a later call."))
             self.want(worker, replicas, "as asked")
+        self._waiting[worker].append(_Call(stage, replicas, done))
+        for process in _staying(processes):
+            if process.first.death and process.index < self.wanted[worker]:
+                self._replicas.revive(process)
+
+    def _make_stale(self, processes: list[Process]) -> None:
+        """One that is loading starts afresh, since its load may hang."""
+        for process in [each for each in _staying(processes) if each.first.spawned_at]:
+            if process.ready:
+                process.stale = True
+            elif process.on_trial:
+                self._replicas.remove(process)
+            else:
+                self._dispatcher.recycle(process.first, "was still loading.", blame=set())
 
     def want(self, worker: str, replicas: int, why: str) -> None:
         if replicas != self.wanted[worker]:
@@ -67,9 +92,12 @@ class Fleet:
     def close(self, error: Exception) -> None:
         for waiting in self._waiting.values():
             while waiting:
-                waiting.pop()[1].set_exception(error)
+                waiting.pop().done.set_exception(error)
 
     def tick(self) -> None:
+        if self.draining:  # for all workers first, so that no successor is put on such a node
+            for worker, processes in self._replicas.by_worker.items():
+                self._doom(worker, processes)
         for worker, processes in self._replicas.by_worker.items():
             self._resize(worker, processes)
             self._renew(worker, processes)
@@ -90,13 +118,15 @@ class Fleet:
             if process.index >= wanted and (others_work or not process.ready):
                 process.leaving, process.returns = True, False
 
-    def _renew(self, worker: str, processes: list[Process]) -> None:
+    def _doom(self, worker: str, processes: list[Process]) -> None:
         for process in processes:
             if (hello := process.first.hello) and hello.address.node in self.draining and not process.doomed:
-                process.doomed = process.stale = True
+                process.doomed, process.stale, self._retry_at[worker] = True, True, 0
                 for replica in process.replicas:
                     self._replicas.bundles.close(replica.assignment)
                 self._report.say(f"{process.name} is on a node that is being drained", self._stages[worker])
+
+    def _renew(self, worker: str, processes: list[Process]) -> None:
         if time.monotonic() < self._retry_at[worker]:
             return
         for process in [each for each in processes if each.stale and not each.leaving and not each.on_trial]:
@@ -121,6 +151,7 @@ class Fleet:
                 self._dispatcher.on_death(process.first, cause, give_up=True)
             elif self._waiting[worker]:
                 self._give_up(worker, f"{cause} None came in {self._patience:g} s: see `limits.placement_seconds`.")
+                return
             elif worker not in self._short_of_room:
                 self._short_of_room.add(worker)
                 line = f"The cluster {cause} It will start once there is, and the others go on serving."
@@ -137,32 +168,35 @@ class Fleet:
         if not process.returns:
             if not states:
                 self._replicas.remove(process)
+                self._dispatcher.start_waiting()  # which fails those that waited for this very replica
         elif all(map(self._dispatcher.can_move, states)):  # they have nowhere to go, so they wait for its return
             self._dispatcher.recycle(process.first, "has no room for a successor beside it.", blame=set())
 
     def _answer(self, worker: str, processes: list[Process]) -> None:
-        if death := next((each.first.death for each in processes if each.first.death and not each.stale), None):
+        if death := next((each.first.death for each in processes if each.first.death and not each.leaving), None):
             self._give_up(worker, death)
         elif len(processes) == self.wanted[worker] and all(
             each.ready and not each.stale and not each.leaving for each in processes
         ):
             while self._waiting[worker]:
-                self._waiting[worker].pop()[1].set_result(None)
+                self._waiting[worker].pop().done.set_result(None)
 
     def _on_failed_trial(self, process: Process, cause: str) -> None:
         worker = self._graph.nodes[process.first.assignment.stage].worker
         self._retry_at[worker] = time.monotonic() + _RETRY_SECONDS
         self._give_up(worker, cause)
 
+    def _keep(self, worker: str, kept: list[Process]) -> None:
+        self.wanted[worker] = min(self.wanted[worker], max((each.index for each in _staying(kept)), default=0) + 1)
+
     def _give_up(self, worker: str, cause: str) -> None:
         """Keep what works, and tell those who wait."""
         processes = self._replicas.by_worker[worker]
-        kept = [each.index for each in _staying(processes) if not each.on_trial]
-        self.wanted[worker] = min(self.wanted[worker], max(kept, default=0) + 1)
+        self._keep(worker, [each for each in processes if not each.on_trial])
         for process in processes:
             process.stale = process.doomed
         while self._waiting[worker]:
-            stage, done = self._waiting[worker].pop()
+            stage, _, done = self._waiting[worker].pop()
             done.set_exception(StageError(stage, cause))
 
 

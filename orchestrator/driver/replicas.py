@@ -184,6 +184,12 @@ class Replicas:
             delay = 0 if failures == 1 or not counts else min(_FIRST_DELAY * 2 ** min(failures - 2, 20), _LONGEST_DELAY)
             self._later(delay, partial(self._spawner.spawn, process))
 
+    def revive(self, process: Process) -> None:
+        """Start one that was given up, in the room that it still holds."""
+        restarts, process.unplaced_at = process.first.restarts, None
+        process.replicas = [self._next_life(each.assignment, process, restarts) for each in process.replicas]
+        self._spawner.spawn(process)
+
     def choose(self, stage: str, pin: int | None, affinity: int | None, last: int | None) -> ReplicaState | None:
         """The working replica that it had last, or of that affinity, or with the least load. None: one is coming."""
         candidates = [

@@ -43,7 +43,7 @@ class Spawner:
     def spawn(self, *processes: Process) -> None:
         """These, and those that had to wait before, if they can start now."""
         waiting, self._waiting = (
-            [each for each in (*self._waiting, *processes) if not each.gone and not each.first.death],
+            [each for each in dict.fromkeys((*self._waiting, *processes)) if not each.gone and not each.first.death],
             [],
         )
         for process in waiting:

@@ -171,10 +171,12 @@ class Document:
         if len(parts) not in (1, 2) or not isinstance(parts[0], yaml.ScalarNode) or not parts[0].value.isidentifier():
             raise self.error(keys, "write !env NAME or !env [NAME, default], with a name of letters, digits and '_'")
         name = parts[0].value
+        default = self._build(parts[1], keys) if len(parts) == 2 else None
         if text := os.environ.get(name):
-            return json.loads(text) if keys[-1:] != ("model",) and _NUMBER_OR_FLAG.fullmatch(text) else text
+            is_text = keys[-1:] == ("model",) or isinstance(default, str) or not _NUMBER_OR_FLAG.fullmatch(text)
+            return text if is_text else json.loads(text)
         if len(parts) == 2:
-            return self._build(parts[1], keys)
+            return default
         advice = f"Set it, or give a default: !env [{name}, default]"
         return _Unset(self.error(keys, f"the environment variable {name} is not set, or is empty. {advice}"))
 

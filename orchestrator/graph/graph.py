@@ -60,8 +60,10 @@ class StageNode:
         params = {**(self.config.params or {}), **overrides}
         shared = [key for key in Routing.__struct_fields__ if key not in self.kind.Params.__struct_fields__]
         routing = convert({key: params.pop(key) for key in shared if key in params}, Routing, "param")
-        if routing.replica is not None and routing.replica >= self.config.replicas:
-            raise Invalid("replica", f"has no replica {routing.replica}: they are 0 to {self.config.replicas - 1}")
+        if routing.replica is not None and routing.replica > (last := self.config.replicas - 1):
+            raise Invalid(
+                "replica", f"has no replica {routing.replica} that can be named: those of the start are 0 to {last}"
+            )
         convert(params, self.kind.Params, "param", shared)
         return params, routing
 

@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TextIO
@@ -19,35 +20,43 @@ _BAR_SECONDS = 5  # between two lines of a progress bar
 working_on: ContextVar[tuple[str, str | None] | None] = ContextVar("working_on", default=None)
 
 
-def forward_logs(send: Callable[[Log], object], stage: str, level: int) -> None:
-    """For the rest of the process's life. `send` is called from any thread, but from one at a time."""
+def forward_logs(send: Callable[[Log], object], stage: str, level: int) -> Callable[[], None]:
+    """`send` is called from any thread, but from one at a time. After the returned function, all goes to stderr."""
     handler, root = _Forwarder(send, stage), logging.getLogger()
     root.handlers = [handler]
     root.setLevel(level)
     logging.captureWarnings(True)
-    sys.stdout, sys.stderr = _Lines(handler, sys.stdout), _Lines(handler, sys.stderr)
+    sys.stdout, sys.stderr = streams = _Lines(handler, sys.stdout), _Lines(handler, sys.stderr)
+
+    def stop() -> None:
+        handler.pid = None
+        for stream in streams:
+            stream.write("\n")
+
+    return stop
 
 
 class _Forwarder(logging.Handler):
     def __init__(self, send: Callable[[Log], object], stage: str) -> None:
         super().__init__()
-        self._send, self._stage, self._pid, self._stderr = send, stage, os.getpid(), sys.stderr
-        self._second = self._lines = 0
+        self._send, self._stage, self._stderr = send, stage, sys.stderr
+        self.pid: int | None = os.getpid()  # of the process that may send: a forked child cannot use the socket
+        self._second, self._lines = 0, Counter[bool]()  # counted apart, so that chatter cannot crowd out a warning
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
             text = self.format(record)[:LINE_CHARACTERS].encode(errors="replace").decode()
         except Exception:
             return self.handleError(record)
-        if os.getpid() != self._pid:  # a forked child cannot use its parent's socket
-            return print(text, file=self._stderr)
+        if os.getpid() != self.pid:
+            return print(text, file=self._stderr, flush=True)
         if (second := int(time.monotonic())) != self._second:
-            self._second, self._lines = second, 0
-        self._lines += 1
+            self._second, self._lines = second, Counter()
+        self._lines[is_serious := record.levelno >= logging.WARNING] += 1
         stage, request = working_on.get() or (self._stage, None)
-        if self._lines <= LINES_PER_SECOND:
+        if self._lines[is_serious] <= LINES_PER_SECOND:
             self._send(Log(record.created, record.levelno, record.name, text, stage, request))
-        elif self._lines == LINES_PER_SECOND + 1:
+        elif self._lines[is_serious] == LINES_PER_SECOND + 1:
             text = f"logs more than {LINES_PER_SECOND} lines a second. The rest of this second's are left out."
             self._send(Log(record.created, logging.WARNING, __name__, text, stage, None))
 

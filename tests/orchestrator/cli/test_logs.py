@@ -39,6 +39,14 @@ def test_records_name_their_stage_and_request_also_after_a_crash_and_a_flood_is_
     assert [r.stage for r in caplog.records if r.levelname == "WARNING" and "Restarting it" in r.message] == ["talk"]
 
 
+def test_a_log_that_blocks_holds_up_no_request(graph):
+    handler, logger = logging.Handler(), logging.getLogger("my.stage")
+    logger.addHandler(handler)
+    with Pipeline.from_yaml(graph) as pipeline, handler.lock:
+        assert [pipeline.generate(text).text for text in "abc"] == ["a", "b", "c"]
+        logger.removeHandler(handler)
+
+
 def test_a_command_logs_as_json_or_text_at_the_level_asked_for(graph, tmp_path):
     command = ["run", graph, "--text", "one\n2026 ERROR forged", "--out", tmp_path]
     records = list(map(json.loads, cli(*command, "--log-format", "json", "--log-level", "DEBUG").stderr.splitlines()))

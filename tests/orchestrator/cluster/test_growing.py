@@ -1,11 +1,12 @@
 """A cluster whose nodes come and go. The test plays the part of Ray's autoscaler."""
 
 import contextlib
+import sys
 import threading
 
 import pytest
 from support.clusters import Cluster
-from support.running import replica, toy_graph, until
+from support.running import cli, replica, toy_graph, until
 
 from omni_orchestrate import Pipeline
 
@@ -60,10 +61,11 @@ def test_the_busy_stage_asks_for_a_node_and_gives_it_back(nodes, tmp_path):
 
 
 def test_a_node_is_drained_under_a_stream_and_then_holds_nothing(nodes, tmp_path):
-    spot = {"num_cpus": 2, "labels": {"kind": "spot"}}
-    stages = {
-        "dice": {"uses": "Dice", "cpus": 1, "labels": {"kind": "spot"}},
-        "loud": {"uses": "upper", "inputs": "dice", "cpus": 1, "labels": {"kind": "spot"}},
+    spot = {"num_gpus": 2}
+    stages = {  # the first would fit beside the last, on the node that is going
+        "dice": {"uses": "Dice", "gpus": 0.3},
+        "loud": {"uses": "upper", "inputs": "dice", "gpus": 0.7},
+        "spare": {"uses": "same", "gpus": 0.5},
     }
     first = nodes.add_node(spot)
     with Pipeline.from_yaml(toy_graph(tmp_path, stages, {"rolls": "dice", "loud": "loud"})) as pipeline:
@@ -74,9 +76,34 @@ def test_a_node_is_drained_under_a_stream_and_then_holds_nothing(nodes, tmp_path
         second = nodes.nodes[nodes.add_node(spot)]
         until(lambda: nodes.held()["nodes"] == [second] * 2)
         until(
-            lambda: [(each.node, each.state, each.restarts) for each in pipeline.status()] == [(second, "ready", 0)] * 2
+            lambda: [(each.node, each.state, each.restarts) for each in pipeline.status()] == [(second, "ready", 0)] * 3
         )
         events += stream
     rolls, loud = ("".join(event.data for event in events if event.output == name) for name in ("rolls", "loud"))
     assert (len(rolls), rolls.upper()) == (400, loud)
     assert {span.name for span in stream.result.earlier_timeline} == {"interrupted"}
+
+
+def test_rays_explanation_of_a_kill_for_memory_reaches_the_caller(nodes, tmp_path):
+    graph = toy_graph(tmp_path, {"hang": {"uses": "hang"}}, {"text": "hang"})
+    env = {"RAY_ADDRESS": "local", "RAY_memory_usage_threshold": "0.001", "RAY_memory_monitor_refresh_ms": "3000"}
+    ran = cli("run", graph, "--text", "Hello", "--out", tmp_path, env=env)
+    assert "its node ran out of memory.\nRay says: " in ran.stderr
+
+
+_SLOW_INSTALL = """
+import sys, ray
+from omni_orchestrate import Pipeline
+from omni_orchestrate.driver import spawner
+spawner._SPAWN_SECONDS = 0
+ray.init(runtime_env={"working_dir": sys.argv[1]})
+with Pipeline.from_yaml(sys.argv[1] + "/graph.yaml") as pipeline:
+    print(pipeline.generate("in time").text)
+"""
+
+
+def test_the_limit_on_a_start_leaves_time_for_a_runtime_env(nodes, tmp_path):
+    toy_graph(tmp_path, {"same": {"uses": "same"}}, {"text": "same"})
+    next(nodes.folder.glob("ray/session_2*")).joinpath("runtime_resources").mkdir(exist_ok=True)  # to zip into
+    ran = cli("-c", _SLOW_INSTALL, tmp_path, command=[sys.executable])
+    assert "in time" in ran.stdout, ran.stderr

@@ -1,6 +1,7 @@
 """Replicas come and go under running streams, on real Ray."""
 
 import asyncio
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -109,17 +110,43 @@ def test_a_replica_that_cannot_load_fails_the_change_and_no_request(tmp_path):
         pipeline.restart("slow")
         assert pipeline.generate("back").text == "back"
 
+        overtaken = pool.submit(pipeline.scale, "slow", 3)
+        until(lambda: len(pipeline.status()) == 3)
         cut_short = pool.submit(pipeline.scale, "slow", 2)
-        until(lambda: len(pipeline.status()) == 2)
+        with pytest.raises(StageError, match="scaled to 2 by a later call"):
+            overtaken.result()
     with pytest.raises(PipelineError, match="closed"):
         cut_short.result()
+
+
+@pytest.mark.slow
+def test_a_load_that_hangs_blocks_no_later_change(tmp_path):
+    flag = tmp_path / "flag"
+    stages = {"slow": {"uses": "Slow", "how": "forever", "flag": str(flag), "replicas": 2}}
+    with ThreadPoolExecutor() as pool, Pipeline.from_yaml(toy_graph(tmp_path, stages, {"text": "slow"})) as pipeline:
+        flag.touch()
+        psutil.Process(replica(pipeline, "slow", 1).pid).kill()
+        until(lambda: replica(pipeline, "slow", 1).restarts)
+        pinned = pipeline.stream({"text": "", "params": {"slow": {"replica": 1}}})
+        pipeline.scale("slow", 1)
+        with pytest.raises(StageError, match="no longer has a replica 1"):
+            next(pinned)
+
+        stuck = pool.submit(pipeline.restart, "slow")
+        hung = until(lambda: [each.pid for each in pipeline.status() if each.state == "starting" and each.pid])
+        time.sleep(1)  # for it to have seen the flag
+        flag.unlink()
+        pipeline.restart("slow")
+        stuck.result()
+        assert replica(pipeline, "slow").pid not in hung
 
 
 @pytest.mark.slow
 def test_without_room_it_says_so_and_restarts_in_place(tmp_path, cluster):
     stages = {"dice": {"uses": "Unmovable", "resources": {"memory": 1 << 20}, "labels": {"only": "one"}, "cpus": 1}}
     node = cluster.add_node({"num_cpus": 1, "labels": {"only": "one"}})
-    with Pipeline.from_yaml(toy_graph(tmp_path, stages, {"rolls": "dice"})) as pipeline, ThreadPoolExecutor() as pool:
+    graph = toy_graph(tmp_path, stages, {"rolls": "dice"}, limits={"restarts": 0})
+    with ThreadPoolExecutor() as pool, Pipeline.from_yaml(graph) as pipeline:
         with pytest.raises(StageError, match=r"no room for dice/1, which needs \{'CPU': 1.*placement_seconds"):
             pipeline.scale("dice", 2)
         until(lambda: len(pipeline.status()) == 1 and not cluster.held()["demand"])
@@ -132,4 +159,9 @@ def test_without_room_it_says_so_and_restarts_in_place(tmp_path, cluster):
         restarting.result()
         assert len(meanwhile.result().text) == 3
         assert (replica(pipeline, "dice").pid != pid, replica(pipeline, "dice").restarts) == (True, 0)
+
+        psutil.Process(replica(pipeline, "dice").pid).kill()
+        until(lambda: places(pipeline, "dice") == [(0, "dead")])
+        pipeline.scale("dice", 1)
+        assert len(pipeline.generate("").text) == 3
     cluster.remove_node(node)

@@ -240,6 +240,8 @@ def test_a_value_may_come_from_the_environment(load, monkeypatch):
     graph = load(text)
     assert (graph.nodes["talker"].model, graph.nodes["talker"].config.replicas) == ("2024", 3)
     assert (graph.serve.name, graph.cpu_hint) == ("a: [b] # !env c", "$MODEL ${MODEL}")
+    monkeypatch.setenv("NAME", "7")
+    assert load(text).serve.name == "7"
 
 
 @pytest.mark.parametrize(
