@@ -1,7 +1,7 @@
 """What the supervisor knows of Ray's nodes."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 import ray
@@ -21,14 +21,16 @@ def draining_nodes() -> frozenset[str]:
     return frozenset(state.get_draining_nodes())
 
 
-def node_for_unreserved(taken: Iterable[str | None]) -> str | None:
+def node_for_unreserved(taken: Iterable[str | None], doubtful: Container[str]) -> str | None:
     """For a process that reserves nothing, given the nodes of the others. Ray would choose at random.
 
     This node comes first, since it shares memory with the driver, until it has a process for each of its CPUs.
+    A `doubtful` node comes last.
     """
     here, counts, leaving = ray.get_runtime_context().get_node_id(), Counter(taken), draining_nodes()
     cpus = {node["NodeID"]: node["Resources"].get("CPU", 0) for node in alive_nodes() if node["NodeID"] not in leaving}
     usable = [node for node in cpus if cpus[node]]
+    usable = [node for node in usable if node == here or node not in doubtful] or usable
     return min(usable, key=lambda node: (counts[node] // cpus[node], node != here, -counts[node]), default=None)
 
 

@@ -11,8 +11,9 @@ from typing import Any
 import msgspec
 import psutil
 import ray
+from cachetools import TTLCache
 from ray.exceptions import OutOfMemoryError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from ..transport.messages import Hello
 from .actor import StageActor
@@ -35,6 +36,7 @@ from .placement import Machine, summed
 from .reservations import Reservations
 
 _WATCH_SECONDS = 0.5
+_DOUBT_SECONDS = 60
 _GRACE_SECONDS = 1.0  # for a stage to finish its step and close
 
 
@@ -45,6 +47,8 @@ class Supervisor:
         self._link, self._embedded = link, embedded
         self._reservations = Reservations()
         self._unreserved: dict[str, str | None] = {}  # the node of each process that is in no bundle
+        # Nodes where a process has just vanished. Ray is slow to learn that a whole node has.
+        self._doubtful: TTLCache[str, None] = TTLCache(1024, _DOUBT_SECONDS)
         self._actors: dict[str, tuple[Any, Future[Died]]] = {}
         self._over, self._ray_died = threading.Event(), False
 
@@ -119,7 +123,8 @@ class Supervisor:
     def _kill(self, message: Kill) -> None:
         actor, life = self._actors.pop(message.replica)
         answers = life.done() and not life.exception()
-        self._unreserved.pop(message.replica, None)
+        if (node := self._unreserved.pop(message.replica, None)) and not answers:
+            self._doubtful[node] = None
         for process in message.hellos:  # Ray asks a process to end, and a frozen one cannot
             if process.address.node == ray.get_runtime_context().get_node_id():
                 _kill_process(process, answers)
@@ -142,8 +147,9 @@ class Supervisor:
         }
         if bundle is not None:
             options["scheduling_strategy"] = PlacementGroupSchedulingStrategy(self._reservations[bundle], 0)
-        elif not self._embedded and (node := node_for_unreserved(self._unreserved.values())):
-            options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(node, soft=True)
+        elif not self._embedded and (node := node_for_unreserved(self._unreserved.values(), self._doubtful)):
+            # Ray ignores a soft affinity of an actor that asks for nothing. The fallback is for a node that has died.
+            options |= {"label_selector": {"ray.io/node-id": node}, "fallback_strategy": [{"label_selector": {}}]}
             self._unreserved[name] = node
         actor: Any = ray.remote(StageActor).options(**options).remote()
         life = actor.serve.remote(msgspec.msgpack.encode(spawn)).future()

@@ -24,6 +24,12 @@ def nodes():
         yield cluster
 
 
+def test_a_stage_that_reserves_nothing_stays_off_a_head_with_no_cpus(nodes, tmp_path):
+    graph = toy_graph(tmp_path, {"same": {"uses": "same", "replicas": 5}}, {"text": "same"})
+    with Pipeline.from_yaml(graph) as pipeline:
+        assert {each.node for each in pipeline.status()} == {nodes.nodes[1]}
+
+
 def test_the_busy_stage_asks_for_a_node_and_gives_it_back(nodes, tmp_path):
     scaling = {"min": 1, "max": 2, "shrink_seconds": 2}
     stages = {
@@ -37,7 +43,6 @@ def test_the_busy_stage_asks_for_a_node_and_gives_it_back(nodes, tmp_path):
             answers.extend(each.text or each.error for each in pipeline.generate_many(["a"]))
 
     with Pipeline.from_yaml(toy_graph(tmp_path, stages, {"text": "upper"}), progress=lines.append) as pipeline:
-        assert {each.node for each in pipeline.status()} == {nodes.nodes[1]}  # and none on the head, which has no CPU
         clients = [threading.Thread(target=ask, daemon=True) for _ in range(8)]
         try:
             for client in clients:

@@ -143,8 +143,7 @@ def test_a_load_that_hangs_blocks_no_later_change(tmp_path):
 
 @pytest.mark.slow
 def test_without_room_it_says_so_and_restarts_in_place(tmp_path, cluster):
-    stages = {"dice": {"uses": "Unmovable", "resources": {"memory": 1 << 20}, "labels": {"only": "one"}, "cpus": 1}}
-    node = cluster.add_node({"num_cpus": 1, "labels": {"only": "one"}})
+    stages = {"dice": {"uses": "Unmovable", "resources": {"memory": 1 << 20}, "cpus": 1.1}}  # of two
     graph = toy_graph(tmp_path, stages, {"rolls": "dice"}, limits={"restarts": 0})
     with ThreadPoolExecutor() as pool, Pipeline.from_yaml(graph) as pipeline:
         with pytest.raises(StageError, match=r"no room for dice/1, which needs \{'CPU': 1.*placement_seconds"):
@@ -164,4 +163,3 @@ def test_without_room_it_says_so_and_restarts_in_place(tmp_path, cluster):
         until(lambda: places(pipeline, "dice") == [(0, "dead")])
         pipeline.scale("dice", 1)
         assert len(pipeline.generate("").text) == 3
-    cluster.remove_node(node)
