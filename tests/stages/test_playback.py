@@ -206,8 +206,8 @@ def test_admission_follows_the_busiest_stage(tmp_path, monkeypatch):
     stages = {"count": {"uses": "count", "replicas": 2}, "hum": {"uses": "hum", "inputs": ["count"]}}
     graph = Graph.load(toy_graph(tmp_path, stages, {"audio": "hum"}, limits={"stream_load": 0.8}))
     admission, stream = Admission(graph), plan_request(graph, "", playback_speed=1)
-    admission.observe("hum", None, Stats("", 1, 1, 1, 20, 0, {}))
-    admission.observe("count", None, Stats("", 1, 8, 8, 0, 0, {}))  # 20 s of audio for 4 s in each replica
+    admission.observe("hum", None, Stats("", 1, 1, 1, 20, 0, {}), 1)
+    admission.observe("count", None, Stats("", 1, 8, 8, 0, 0, {}), 2)  # 20 s of audio for 4 s in each replica
     for _ in range(4):
         admission.enter(stream)
     with pytest.raises(OverloadedError, match=r"beside 4 .* 5\.0 s of audio"):

@@ -36,8 +36,8 @@ class World:
 
         return send
 
-    def spawn(self, stage, restarts):
-        replica = self.replicas[stage] = ReplicaState(Assignment(stage, 0, {}), restarts)
+    def spawn(self, stage, life):
+        replica = self.replicas[stage] = ReplicaState(Assignment(stage, 0, {}), life)
         inbox, kind = self.inboxes[replica.name], self.graph.nodes[stage].kind
         endpoint = SimpleNamespace(
             send=self.sender(replica.name),
@@ -66,7 +66,7 @@ class World:
         for (source, _), link in self.links.items():
             while source == replica.name and link and self.random.random() < 0.9:
                 link.pop()  # what it had not yet written
-        self.spawn(stage, replica.restarts + 1)
+        self.spawn(stage, replica.life + 1)
         self.restart()
 
     def cut(self):
