@@ -67,6 +67,7 @@ def embedded_environment(folder: Path) -> dict[str, str]:
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or Ray uploads the working directory and builds an environment
         "RAY_worker_niceness": "0",
         "RAY_enable_worker_prestart": "0",  # idle workers would only take memory
+        "REPORTER_UPDATE_INTERVAL_MS": "3600000",  # Ray's agent measures every process, for a dashboard that is off
     }
 
 

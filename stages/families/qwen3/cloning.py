@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 from msgspec import Struct
 from torch import Tensor
-from transformers.audio_utils import mel_filter_bank
 
 from ...kit import Array, Kernel, Reference, Tokenizer, Weights
 from ..mimi.config import MimiConfig
@@ -38,6 +37,8 @@ class ClonedVoice:
 
 class VoiceEncoder:
     def __init__(self, weights: Weights, tokenizer: Tokenizer, codebooks: int) -> None:
+        from transformers.audio_utils import mel_filter_bank  # slow to import, and most talkers clone no voice
+
         weights, self._tokenizer = replace(weights, dtype=torch.float32), tokenizer
         has_config = "speaker_encoder_config" in weights.checkpoint.config
         config = weights.checkpoint.section("speaker_encoder_config", _Config) if has_config else _Config()
