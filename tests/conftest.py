@@ -15,7 +15,8 @@ os.environ.pop("RAY_ADDRESS", None)  # the tests never join a cluster that they 
 def shared_cluster():
     from support.clusters import Cluster
 
-    with contextlib.closing(Cluster({})) as cluster:
+    # Ray's log monitor polls the file of every worker that has ever run, and stages send their logs themselves.
+    with contextlib.closing(Cluster({"include_log_monitor": False})) as cluster:
         yield cluster
 
 

@@ -9,7 +9,7 @@ import threading
 import av
 import numpy as np
 import pytest
-from support.listening import transcribe, word_error_rate
+from support.listening import transcribe, transcribe_all, word_error_rate
 from support.running import ROOT, cli, results_in
 
 from omni_orchestrate import Pipeline, Request, RequestError
@@ -54,13 +54,13 @@ def test_whisper_hears_voice_chat_say_its_own_text(cluster):
     with Pipeline.from_yaml("voice_chat") as pipeline:
         results = pipeline.generate_many(requests)
     assert "Paris" in results[1].text
-    rate = word_error_rate(
-        [each.text for each in results], [transcribe(each.audio, each.sample_rate) for each in results]
-    )
+    heard = transcribe_all([each.audio for each in results], results[0].sample_rate)
+    rate = word_error_rate([each.text for each in results], heard)
     print(f"word error rate over {len(results)} prompts: {rate:.1%}")
     assert rate <= 0.05
 
 
+@pytest.mark.slow
 def test_a_spoken_question_is_heard_and_answered_aloud(piper, tmp_path):
     question = piper.generate(Request(text="What is the capital of France?", seed=0)).save(tmp_path / "question.wav")
     sound = {"type": "input_audio", "input_audio": {"path": question}}

@@ -3,6 +3,7 @@
 import json
 import math
 from functools import cache
+from itertools import chain
 from pathlib import Path
 
 import jiwer
@@ -40,18 +41,27 @@ def _windows(samples):
     yield samples
 
 
-def transcribe(audio, sample_rate):
-    """The English words in mono float samples of any length and rate."""
+def _audible(audio, sample_rate):
     divisor = math.gcd(RATE, sample_rate)
     samples = resample_poly(np.asarray(audio, np.float32), RATE // divisor, sample_rate // divisor)
     # Whisper invents words for silence.
-    windows = [window for window in _windows(samples) if np.abs(window).max(initial=0) > 1e-3]
-    if not windows:
-        return ""
+    return [window for window in _windows(samples) if np.abs(window).max(initial=0) > 1e-3]
+
+
+def transcribe_all(sounds, sample_rate):
+    """The English words in each sound, which is mono float samples of any length. They are heard in one batch."""
+    windows = [_audible(audio, sample_rate) for audio in sounds]
+    if not (batch := list(chain.from_iterable(windows))):
+        return [""] * len(sounds)
     processor, model = _whisper()
-    inputs = processor(windows, sampling_rate=RATE, return_tensors="pt", return_attention_mask=True)
+    inputs = processor(batch, sampling_rate=RATE, return_tensors="pt", return_attention_mask=True)
     tokens = model.generate(**inputs, language="en", task="transcribe")
-    return " ".join(text.strip() for text in processor.batch_decode(tokens, skip_special_tokens=True))
+    texts = iter(processor.batch_decode(tokens, skip_special_tokens=True))
+    return [" ".join(next(texts).strip() for _ in each) for each in windows]
+
+
+def transcribe(audio, sample_rate):
+    return transcribe_all([audio], sample_rate)[0]
 
 
 def word_error_rate(references, hypotheses):

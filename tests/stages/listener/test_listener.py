@@ -97,6 +97,7 @@ def test_each_sound_is_heard_in_order(listener):
     assert whole(job, "text") == f"{OTHER}\n{QUESTION}"
 
 
+@pytest.mark.slow
 def test_long_sound_is_heard_whole_and_holds_up_no_short_one(listener):
     story = np.concatenate([piece for sentence in STORY for piece in (speech(sentence), silence(2.5))])
     assert len(story) > 34 * RATE
@@ -183,6 +184,7 @@ def test_a_sound_is_heard_once_for_each_salt(listener, windows):
     assert len(windows) == 3
 
 
+@pytest.mark.slow
 def test_the_oldest_transcript_is_let_go_and_heard_the_same_again(monkeypatch, windows):
     monkeypatch.setattr(stage, "_KEPT_BYTES", 1300)  # room for one
     listener = build(Listener, MODEL)

@@ -314,6 +314,7 @@ def test_a_long_word_is_said_to_its_end(talker, codec, text):
     assert len(samples) / len(third) == pytest.approx(3, abs=0.45)
 
 
+@pytest.mark.slow
 def test_voices_are_chosen_by_the_request_and_loaded_within_their_bound(voice, talker, codec, tmp_path):
     choir = make_choir(tmp_path, voice)
     several = build(PiperTalker, "rhasspy/piper-voices", voices=["en_US-john-medium", str(choir)], loaded_voices=1)

@@ -169,6 +169,7 @@ def test_two_seeds_give_two_outputs_and_a_seed_on_the_thinker_does_not_seed_the_
     assert first.codes.tolist() != second.codes.tolist()
 
 
+@pytest.mark.slow
 def test_more_stalled_readers_than_slots_block_no_one(omni):
     request = sampled(2, max_tokens=70, max_frames=50, outputs=["codes", "thinking"])
     expected, stalled = omni.generate(request), [omni.stream(request) for _ in range(6)]
