@@ -22,6 +22,7 @@ MAX_CHARACTERS = 1 << 20
 MAX_VALUES = 20_000  # with aliases expanded
 MAX_DEPTH = 32
 _NUMBER_OR_FLAG = re.compile(r"true|false|-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?")
+_NO_BREAK_SPACE = re.compile(r"^[ -]*(?:[\w.-]+:)?\xa0", re.MULTILINE)  # in an indent or after a key
 
 
 class _Loader(yaml.SafeLoader):
@@ -86,6 +87,9 @@ class Document:
             mark = error.problem_mark or error.context_mark
             problem = ", ".join(filter(None, [error.context, error.problem]))
             hint = " Indent with spaces, not tabs." if "'\\t'" in problem else ""
+            if odd := _NO_BREAK_SPACE.search(text):
+                line = text.count("\n", 0, odd.end()) + 1
+                hint += f" Line {line} has a no-break space, as text from a web page may. Type a plain one."
             raise GraphError(
                 f"{name}:{mark.line + 1 if mark else 1}: this is not valid YAML: {problem}.{hint}"
             ) from None

@@ -73,6 +73,7 @@ def load(tmp_path, monkeypatch):
         ("    gpus: 1\n", "    inputs: [thinker.text]\n", "6: the stages form a cycle: thinker -> thinker"),
         ("    gpus: 0.3", "    gpus: 0.3\n    gpus: 1", "18: 'gpus' is given twice"),
         ("    gpus: 0.3", "\tgpus: 0.3", "Indent with spaces, not tabs."),
+        ("version: 1", "version:\xa01", "Line 1 has a no-break space"),
         ("model: some/model\n", "", "3: stage 'thinker' needs a `model`"),
         ("version: 1", "version: 2", "1: this release reads graphs of version 1, not 2"),
         ("model: some/model", "model: !!python/name:os.system", "2: this is not valid YAML"),
