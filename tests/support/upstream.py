@@ -58,7 +58,9 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
     def do_POST(self):
-        body, left = json.loads(self.rfile.read(int(self.headers["content-length"]))), self.server.left
+        if not (sent := self.rfile.read(int(self.headers["content-length"]))):
+            return  # The client left between the headers and the body.
+        body, left = json.loads(sent), self.server.left
         self.server.asked.append(body)
         self.server.keys.append(self.headers["authorization"])
         status, steps = answer if isinstance(answer := self.server.answer(body), tuple) else (200, answer)
