@@ -1,10 +1,12 @@
 """Builds an ONNX Runtime session node by node, for its kernels on rounded weights. Nothing is exported or compiled."""
 
 import contextlib
+import ctypes
 import errno
 import fcntl
 import itertools
 import os
+import platform
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -23,7 +25,9 @@ from .rounding import round_weight
 CONTRIB = "com.microsoft"  # the domain of ONNX Runtime's own operators
 FLOAT, INT64 = TensorProto.FLOAT, TensorProto.INT64
 
-_FOLDER_PREFIX, _FILE = "omni-rounded-", "weights"
+_FOLDER_PREFIX = "omni-rounded-"
+# A session keeps its scales mapped, and a mapped file holds all of its room. So the levels have a file of their own.
+_LEVELS, _SCALES = "weights", "scales"
 _ALIGNMENT = 1 << 16
 _INT8_ACTIVATIONS = 4  # each row of the input is rounded too, in the weights' groups. So no scale spans two rows.
 
@@ -31,10 +35,10 @@ Inputs = Mapping[str, tuple[int, Sequence[int | str]]]  # by name: the type and 
 
 
 class OnnxGraph:
-    """Rounded weights go to a file as they are made. ONNX Runtime packs them from there, one at a time."""
+    """Rounded weights go to files as they are made. ONNX Runtime packs them from there, one at a time."""
 
-    def __init__(self, file: BinaryIO) -> None:
-        self._file, self._names = file, (f"v{index}" for index in itertools.count())
+    def __init__(self, levels: BinaryIO, scales: BinaryIO) -> None:
+        self._levels, self._scales, self._names = levels, scales, (f"v{index}" for index in itertools.count())
         self._nodes: list[NodeProto] = []
         self._constants: list[TensorProto] = []
 
@@ -64,8 +68,8 @@ class OnnxGraph:
 
     def linear(self, x: str, weight: Tensor, bias: Tensor | None, bits: int, fine: bool = False) -> str:
         rounded = round_weight(weight, bits, fine)
-        inputs = [self._stored(rounded.levels), self._stored(rounded.scales)]
-        inputs.append("" if rounded.zeros is None else self._stored(rounded.zeros))
+        inputs = [self._stored(rounded.levels, self._levels), self._stored(rounded.scales, self._scales)]
+        inputs.append("" if rounded.zeros is None else self._stored(rounded.zeros, self._scales))
         inputs += [] if bias is None else ["", self.constant(bias)]
         shape: dict[str, Any] = {"N": weight.shape[0], "K": weight.shape[1], "bits": bits, "block_size": rounded.group}
         return self.node("MatMulNBits", x, *inputs, domain=CONTRIB, accuracy_level=_INT8_ACTIVATIONS, **shape)
@@ -82,10 +86,11 @@ class OnnxGraph:
 
     def session(self, inputs: Inputs, outputs: Sequence[str]) -> onnxruntime.InferenceSession:
         """It runs on as many threads as torch has now."""
-        self._file.flush()
+        self._levels.flush()
+        self._scales.flush()
         opsets = [helper.make_opsetid("", 23), helper.make_opsetid(CONTRIB, 1)]
         model = helper.make_model(self._graph(inputs, outputs), ir_version=11, opset_imports=opsets)
-        path = Path(self._file.name).with_name("model.onnx")
+        path = Path(self._levels.name).with_name("model.onnx")
         path.write_bytes(model.SerializeToString())
         onnxruntime.disable_telemetry_events()
         options = onnxruntime.SessionOptions()
@@ -94,6 +99,7 @@ class OnnxGraph:
         options.enable_mem_pattern = False  # it would keep a plan for each length of history
         # Threads spin between the nodes of a run, and not after it, when another session or stage needs the cores.
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        _trim_heap()
         return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
     def _graph(self, inputs: Inputs, outputs: Sequence[str]) -> GraphProto:
@@ -107,17 +113,23 @@ class OnnxGraph:
         self._nodes, self._constants = outer
         return branch
 
-    def _stored(self, tensor: Tensor) -> str:
+    def _stored(self, tensor: Tensor, file: BinaryIO) -> str:
         array = tensor.contiguous().numpy()
-        offset = self._file.seek(-self._file.tell() % _ALIGNMENT, os.SEEK_CUR)
-        self._file.write(array.data)
+        offset = file.seek(-file.tell() % _ALIGNMENT, os.SEEK_CUR)
+        file.write(array.data)
         kind = helper.np_dtype_to_tensor_dtype(array.dtype)
         stored = TensorProto(name=next(self._names), dims=array.shape, data_type=kind)
         stored.data_location = TensorProto.EXTERNAL
-        for key, value in {"location": _FILE, "offset": offset, "length": array.nbytes}.items():
+        for key, value in {"location": Path(file.name).name, "offset": offset, "length": array.nbytes}.items():
             stored.external_data.add(key=key, value=str(value))
         self._constants.append(stored)
         return stored.name
+
+
+def _trim_heap() -> None:
+    """Rounding leaves holes in the heap, some 250 MB for a 0.6B model. glibc keeps their pages unless it is asked."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 @contextlib.contextmanager
@@ -128,9 +140,10 @@ def building() -> Iterator[OnnxGraph]:
         with (
             tempfile.TemporaryDirectory(prefix=_FOLDER_PREFIX) as name,
             _locked(Path(name)),
-            (Path(name) / _FILE).open("wb") as file,
+            (Path(name) / _LEVELS).open("wb") as levels,
+            (Path(name) / _SCALES).open("wb") as scales,
         ):
-            yield OnnxGraph(file)
+            yield OnnxGraph(levels, scales)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
@@ -151,7 +164,7 @@ def _locked(folder: Path, flags: int = 0) -> Iterator[None]:
 
 def _remove_abandoned() -> None:
     """The folders of stages that were killed while they loaded. A live one is locked before it holds a file."""
-    for file in Path(tempfile.gettempdir()).glob(f"{_FOLDER_PREFIX}*/{_FILE}"):
+    for file in Path(tempfile.gettempdir()).glob(f"{_FOLDER_PREFIX}*/{_LEVELS}"):
         with contextlib.suppress(OSError), _locked(file.parent, fcntl.LOCK_NB):
             shutil.rmtree(file.parent)
 

@@ -40,12 +40,13 @@ class QwenTalker(TalkerFamily[QwenPrefill]):
         width, size = speech.decoder.hidden_size, speech.decoder.vocab_size
         # The largest tensor comes first, while there is room for its pages in the file beside its copy.
         self._text_embedding = EmbeddingTable(weights, weights.stored(speech.text_table, *speech.text_shape))
+        self._embedding = EmbeddingTable(weights, talker.stored("model.codec_embedding.weight", size, width))
+        # The predictor comes before the decoder for the same reason: it reads all of its heads at once.
+        self.predictor = _predictor(predictor / "code_predictor", speech, self._embedding, setup.options.max_batch)
         self.decoder = load_decoder(talker / "model", speech.decoder, Variant())
         self._project_text = _projection(talker / "text_projection", speech)
         self._project_hidden = _projection(talker / "hidden_projection", speech) if speech.is_omni else None
-        self._embedding = EmbeddingTable(weights, talker.stored("model.codec_embedding.weight", size, width))
         self._head = load_linear(talker, width, {"codec_head": size})
-        self.predictor = _predictor(predictor / "code_predictor", speech, self._embedding, setup.options.max_batch)
         self._voice_encoder = None
         if self._tokenizer and speech.kind == "base":
             self._voice_encoder, self.takes_reference = (

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 
+import psutil
 import pytest
 import torch
 import torch.nn.functional as F
@@ -112,6 +113,19 @@ def test_what_cannot_be_rounded_is_refused_by_name(llm, tmp_path):
     make_llm(tmp_path, "qwen3_moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=24)
     with pytest.raises(SetupError, match=r"`quantization` cannot round .* a mixture of experts"):
         thinker(tmp_path, quantization="int8")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the process's mappings")
+@pytest.mark.parametrize("bits", [8, 4])
+def test_a_session_holds_little_of_the_temporary_folders_room(tmp_path, monkeypatch, bits):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    weight = noise(2048, 1024)
+    with onnx_graph.building() as graph:
+        session = graph.session({"x": (onnx_graph.FLOAT, [1, 1024])}, [graph.linear("x", weight, None, bits)])
+        sizes = {str(file): file.stat().st_size for file in tmp_path.glob("*/*")}
+    session.run(None, {"x": noise(1, 1024).numpy()})
+    held = {mapping.path for mapping in psutil.Process().memory_maps()} & sizes.keys()
+    assert sum(sizes[path] for path in held) < sum(sizes.values()) / 6
 
 
 def test_a_full_disk_is_named():
