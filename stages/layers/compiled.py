@@ -96,7 +96,7 @@ class CompiledDecoder:
         with building() as graph:
             hidden = self._all_layers(graph, weights)
             if heads:
-                last = graph.node("Gather", hidden, graph.constant(-1), axis=1)
+                last = graph.node("Gather", hidden, graph.constant([-1]), axis=1)
                 cases = [partial(graph.linear, last, head, None, 8) for head in heads]
                 outputs.append(graph.node("Identity", graph.switch("head", cases), name="logits"))
                 inputs["head"] = (INT64, [])
@@ -117,7 +117,8 @@ class CompiledDecoder:
         """A step to run many times: from the new tokens to one head's logits, which the next run overwrites."""
         rows, new = history.written.shape
         buffer, logits = torch.empty(rows * new, self.config.hidden_size), torch.empty(rows, self.config.vocab_size)
-        step = self._bind(buffer.view(rows, new, -1), positions, history, {"logits": logits}, head=np.array(head))
+        outputs = {"logits": logits[:, None]}
+        step = self._bind(buffer.view(rows, new, -1), positions, history, outputs, head=np.array(head))
 
         def run(x: Tensor) -> Tensor:
             buffer.copy_(x)

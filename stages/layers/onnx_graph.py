@@ -20,7 +20,7 @@ from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 from torch import Tensor
 
 from ..errors import SetupError
-from .rounding import round_weight
+from .rounding import rotation, round_to_int4, round_to_int8
 
 CONTRIB = "com.microsoft"  # the domain of ONNX Runtime's own operators
 FLOAT, INT64 = TensorProto.FLOAT, TensorProto.INT64
@@ -29,7 +29,7 @@ _FOLDER_PREFIX = "omni-rounded-"
 # A session keeps its scales mapped, and a mapped file holds all of its room. So the levels have a file of their own.
 _LEVELS, _SCALES = "weights", "scales"
 _ALIGNMENT = 1 << 16
-_INT8_ACTIVATIONS = 4  # each row of the input is rounded too, in the weights' groups. So no scale spans two rows.
+_INT8_ACTIVATIONS = 4  # each row of the input is rounded too, in the weights' groups
 
 Inputs = Mapping[str, tuple[int, Sequence[int | str]]]  # by name: the type and the shape
 
@@ -54,8 +54,8 @@ class OnnxGraph:
         self._nodes.append(helper.make_node(kind, inputs, names, **attributes))
         return names
 
-    def constant(self, value: Tensor | Sequence[int] | int) -> str:
-        array = value.float().numpy() if isinstance(value, Tensor) else np.array(value, np.int64)
+    def constant(self, value: Tensor | Sequence[int] | int, integer: type[np.integer] = np.int64) -> str:
+        array = value.float().numpy() if isinstance(value, Tensor) else np.array(value, integer)
         self._constants.append(numpy_helper.from_array(array, next(self._names)))
         return self._constants[-1].name
 
@@ -67,11 +67,26 @@ class OnnxGraph:
         return self.nodes("Split", x, self.constant(sizes), outputs=[None] * len(sizes), axis=-1)
 
     def linear(self, x: str, weight: Tensor, bias: Tensor | None, bits: int, fine: bool = False) -> str:
-        rounded = round_weight(weight, bits, fine)
-        inputs = [self._stored(rounded.levels, self._levels), self._stored(rounded.scales, self._scales)]
-        inputs.append("" if rounded.zeros is None else self._stored(rounded.zeros, self._scales))
-        inputs += [] if bias is None else ["", self.constant(bias)]
-        shape: dict[str, Any] = {"N": weight.shape[0], "K": weight.shape[1], "bits": bits, "block_size": rounded.group}
+        """`x` has three axes. Each of its rows is rounded to 8 bits by itself, so no scale spans two requests."""
+        product = self._int8_product(x, weight) if bits == 8 else self._int4_product(x, weight, fine)
+        return product if bias is None else self.node("Add", product, self.constant(bias))
+
+    def _int8_product(self, x: str, weight: Tensor) -> str:
+        """With no groups, it is one product of integers. For many rows, that takes under half the time."""
+        rounded, (left, right) = round_to_int8(weight), rotation(weight.shape[1])
+        folded = self.node("MatMul", self.reshape(x, 0, 0, len(left), len(right)), self.constant(right))
+        rotated = self.reshape(self.node("MatMul", self.constant(left), folded), 0, 0, -1)
+        largest = self.node("ReduceMax", self.node("Abs", rotated), self.constant([-1]))
+        step, zero = self.constant(torch.tensor(1 / 127)), self.constant(128, np.uint8)
+        levels = self.node("QuantizeLinear", self.node("Div", rotated, largest), step, zero)
+        matrix, scales = self._stored(rounded.levels, self._levels), self._stored(rounded.scales, self._scales)
+        product = self.node("MatMulIntegerToFloat", levels, matrix, step, scales, zero, domain=CONTRIB)
+        return self.node("Mul", product, largest)
+
+    def _int4_product(self, x: str, weight: Tensor, fine: bool) -> str:
+        levels, scales, zeros, group = round_to_int4(weight, fine)
+        inputs = self._stored(levels, self._levels), *(self._stored(each, self._scales) for each in (scales, zeros))
+        shape: dict[str, Any] = {"N": weight.shape[0], "K": weight.shape[1], "bits": 4, "block_size": group}
         return self.node("MatMulNBits", x, *inputs, domain=CONTRIB, accuracy_level=_INT8_ACTIVATIONS, **shape)
 
     def switch(self, index: str, cases: Sequence[Callable[[], str]], first: int = 0) -> str:
@@ -173,10 +188,10 @@ def rounded_linear(weight: Tensor, bias: Tensor | None, bits: int) -> Callable[[
     """One linear layer, as a session of its own."""
     outputs, inputs = weight.shape
     with building() as graph:
-        session = graph.session({"x": (FLOAT, ["rows", inputs])}, [graph.linear("x", weight, bias, bits)])
+        session = graph.session({"x": (FLOAT, [1, "rows", inputs])}, [graph.linear("x", weight, bias, bits)])
 
     def multiply(x: Tensor) -> Tensor:
-        (y,) = session.run(None, {"x": x.reshape(-1, inputs).numpy()})
+        (y,) = session.run(None, {"x": x.reshape(1, -1, inputs).numpy()})
         return torch.from_numpy(y).view(*x.shape[:-1], outputs)
 
     return multiply

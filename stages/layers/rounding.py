@@ -1,44 +1,82 @@
-"""Rounds a weight matrix to 8 or 4 bits, with a scale for each group of a row's columns."""
+"""Rounds a weight matrix: to 8 bits with a scale for each row, or to 4 with one for each group of a row's columns."""
 
+import math
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-# By bits, the sizes of a group that are accurate enough. A larger one is faster.
-_GROUPS = {8: (128, 64), 4: (64,)}
-_SMALLEST_GROUP = 32  # a row that it does not divide is padded
+_GROUP, _FINE_GROUP = 64, 32  # columns at 4 bits. A larger group is faster, and errs more.
 _PART_ELEMENTS = 1 << 19  # rounded at a time, which stays in the CPU's cache
 _SHRINKS = (1, 0.95, 0.9)  # of a group's range. Clipping its extremes makes the steps finer for all the rest.
 
 
-class Rounded(NamedTuple):
-    """A weight is (level - zero) * scale. At 4 bits a byte holds two levels, the first in its low half."""
+class Int8(NamedTuple):
+    """A column of `levels`, times its scale, is a row of the weight after its `rotation`."""
+
+    levels: Tensor  # [columns, rows]
+    scales: Tensor  # [rows]
+
+
+class Int4(NamedTuple):
+    """A weight is (level - zero) * scale. A byte holds two levels or zeros, the first in its low half."""
 
     levels: Tensor  # [rows, groups, bytes]
     scales: Tensor  # [rows, groups]
-    zeros: Tensor | None  # [rows, bytes]. None at 8 bits, where each is 128.
+    zeros: Tensor  # [rows, bytes]
     group: int
 
 
-def round_weight(weight: Tensor, bits: int, fine: bool = False) -> Rounded:
-    """`fine` is for a matrix that is sensitive to rounding: at 4 bits, it gets the smallest groups."""
+@lru_cache(16)
+def rotation(columns: int) -> tuple[Tensor, Tensor]:
+    """Two orthogonal matrices. A row is folded into a matrix, and rotated as `left @ folded @ right`.
+
+    That spreads each outlier over the whole row, so that one scale suits all of it. The input and the weight are
+    rotated alike, which leaves their product as it was.
+    """
+    height = max(each for each in range(1, math.isqrt(columns) + 1) if columns % each == 0)
+    return _hartley(height).T.contiguous(), _hartley(columns // height)
+
+
+def _hartley(size: int) -> Tensor:
+    """Its entries are all small. Its rows get random signs, or a constant or a wave would become an outlier."""
+    angles = torch.outer(*[torch.arange(size, dtype=torch.float64)] * 2) * (2 * math.pi / size)
+    signs = torch.randint(2, (size, 1), generator=torch.Generator().manual_seed(size)) * 2 - 1
+    return ((angles.cos() + angles.sin()) * signs / math.sqrt(size)).float()
+
+
+def round_to_int8(weight: Tensor) -> Int8:
     rows, columns = weight.shape
-    sizes = () if fine and bits == 4 else _GROUPS[bits]
-    group = next((size for size in sizes if columns % size == 0), _SMALLEST_GROUP)
-    groups, step = -(-columns // group), max(1, _PART_ELEMENTS // columns)
-    levels = torch.empty(rows, groups, group * bits // 8, dtype=torch.uint8)
+    left, right = rotation(columns)
+    levels, scales = torch.empty(columns, rows, dtype=torch.int8), torch.empty(rows)
+    for here in _parts(weight):
+        part = (left @ (weight[here].float().reshape(-1, len(left), len(right)) @ right)).flatten(1)
+        # Without VNNI, x86 adds two neighbouring products in 16 bits. So the sum of their levels must fit a byte too.
+        pairs = part[:, :-1:2] + part[:, 1::2] if columns > 1 else part
+        scales[here] = torch.maximum(part.abs().amax(1), pairs.abs().amax(1)).div_(127).clamp_(min=1e-30)
+        levels[:, here] = part.div_(scales[here, None]).round_().to(torch.int8).T
+    return Int8(levels, scales)
+
+
+def round_to_int4(weight: Tensor, fine: bool = False) -> Int4:
+    """`fine` is for a matrix that is sensitive to rounding. A row that its groups do not fill is padded."""
+    rows, columns = weight.shape
+    group = _FINE_GROUP if fine or columns % _GROUP else _GROUP
+    groups = -(-columns // group)
+    levels = torch.empty(rows, groups, group // 2, dtype=torch.uint8)
     scales, zeros = torch.empty(rows, groups), torch.zeros(rows, groups + groups % 2, dtype=torch.uint8)
-    for start in range(0, rows, step):
-        here = slice(start, start + step)
+    for here in _parts(weight):
         part = F.pad(weight[here].float(), (0, groups * group - columns)).reshape(-1, groups, group)
-        if bits == 8:
-            levels[here], scales[here] = _symmetric(part)
-        else:
-            halves, scales[here], zeros[here, :groups] = _with_zero_points(part)
-            levels[here] = _paired(halves)
-    return Rounded(levels, scales, None if bits == 8 else _paired(zeros), group)
+        halves, scales[here], zeros[here, :groups] = _with_zero_points(part)
+        levels[here] = _paired(halves)
+    return Int4(levels, scales, _paired(zeros), group)
+
+
+def _parts(weight: Tensor) -> list[slice]:
+    step = max(1, _PART_ELEMENTS // weight.shape[1])
+    return [slice(start, start + step) for start in range(0, len(weight), step)]
 
 
 def column_sizes(weight: Tensor) -> Tensor:
@@ -49,11 +87,6 @@ def column_sizes(weight: Tensor) -> Tensor:
     """
     squares = weight.float().square()
     return squares.div_(squares.mean(1, keepdim=True).clamp_(min=1e-30)).mean(0).sqrt_().clamp_(0.1, 10)
-
-
-def _symmetric(groups: Tensor) -> tuple[Tensor, Tensor]:
-    scales = groups.abs().amax(-1).div_(127).clamp_(min=1e-30)
-    return (groups / scales[..., None]).round_().add_(128), scales
 
 
 def _with_zero_points(groups: Tensor) -> tuple[Tensor, Tensor, Tensor]:

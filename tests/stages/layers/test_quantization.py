@@ -16,7 +16,7 @@ from support.tiny_llms import DEPTH, alone, greedy, make_llm, prefilled, prompt,
 from omni_orchestrate.stages import SetupError
 from omni_orchestrate.stages.engine import kv_cache
 from omni_orchestrate.stages.layers import onnx_graph
-from omni_orchestrate.stages.layers.rounding import round_weight
+from omni_orchestrate.stages.layers.rounding import rotation, round_to_int4, round_to_int8
 from omni_orchestrate.stages.loading.checkpoint import Checkpoint, Weights
 
 LAYERS = list(range(DEPTH + 1))
@@ -29,10 +29,13 @@ def noise(*shape):
 
 def restored(weight, bits):
     """What the rounded weight stands for, read as ONNX Runtime documents its format."""
-    levels, scales, zeros, _ = round_weight(weight, bits)
-    if bits == 4:
-        levels, zeros = (torch.stack([each & 15, each >> 4], -1).flatten(-2) for each in (levels, zeros))
-    middle = 128 if bits == 8 else zeros[:, : scales.shape[1], None].float()
+    if bits == 8:
+        levels, scales = round_to_int8(weight)
+        left, right = rotation(weight.shape[1])
+        return (left.T @ (levels * scales).T.reshape(-1, len(left), len(right)) @ right.T).flatten(1)
+    levels, scales, zeros, _ = round_to_int4(weight)
+    levels, zeros = (torch.stack([each & 15, each >> 4], -1).flatten(-2) for each in (levels, zeros))
+    middle = zeros[:, : scales.shape[1], None].float()
     return ((levels.float() - middle) * scales[..., None]).flatten(1)[:, : weight.shape[1]]
 
 
@@ -47,15 +50,41 @@ def llm(tmp_path_factory):
 
 
 @pytest.mark.parametrize("columns", [5, 96, 192, 1024])
-@pytest.mark.parametrize(("bits", "most"), [(8, 0.008), (4, 0.095)])
-def test_rounding_errs_little_in_every_group_however_large_its_neighbours(bits, most, columns):
-    weight = noise(300, columns)
+def test_int4_errs_little_in_every_group_however_large_its_neighbours(columns):
+    weight, most = noise(300, columns), 0.095
     weight[0], weight[1], weight[2, :128] = 0, weight[1].abs(), weight[2, :128] * 1e4
-    error = restored(weight, bits) - weight
+    error = restored(weight, 4) - weight
     assert not error[0].any()
     assert error[3:].norm() < most * weight[3:].norm()
     assert error[1].norm() < 2 * most * weight[1].norm()
     assert error[2, 128:].norm() <= 2 * most * weight[2, 128:].norm()
+
+
+@pytest.mark.parametrize("columns", [1, 5, 97, 960, 1024])
+def test_an_int8_product_errs_little_with_outliers_constants_and_waves(columns):
+    """Noise errs by 1.3%. A constant errs by up to twice that, because its rotation has longer tails."""
+    rows = noise(40, columns)
+    rows[0, 0], rows[1], rows[2], rows[3] = 1e4, 3, torch.arange(columns).cos(), rows[3].abs()
+    plain = noise(300, columns)
+    for x, weight in ((rows, plain), (plain, rows)):
+        expected = x @ weight.T
+        error, axis = onnx_graph.rounded_linear(weight, None, 8)(x) - expected, int(x is rows)
+        assert (error.norm(dim=axis) / expected.norm(dim=axis)).max() < 0.03
+
+
+def test_int8_does_not_saturate_where_the_input_matches_the_weight():
+    """Its largest levels then meet, which would overflow the 16 bits that AVX2 adds them in."""
+    left, right = rotation(256)
+    weight = (left.T @ noise(20, 16, 16).sign() @ right.T).flatten(1)
+    assert torch.allclose(onnx_graph.rounded_linear(weight, None, 8)(weight).diag(), torch.tensor(256.0), rtol=0.01)
+
+
+def test_int8_keeps_a_row_of_zeros_and_a_row_that_overflowed_to_themselves():
+    weight, x = noise(70, 200), noise(3, 200)
+    weight[0], x[0], x[1, 5] = 0, 0, torch.nan
+    y = onnx_graph.rounded_linear(weight, None, 8)(x)
+    assert (y[0].any(), y[1].isnan().all(), y[2, 0]) == (False, True, 0)
+    assert state_error(y[2:], x[2:] @ weight.T) < 0.02
 
 
 @pytest.mark.parametrize("bits", [8, 4])
@@ -121,9 +150,9 @@ def test_a_session_holds_little_of_the_temporary_folders_room(tmp_path, monkeypa
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     weight = noise(2048, 1024)
     with onnx_graph.building() as graph:
-        session = graph.session({"x": (onnx_graph.FLOAT, [1, 1024])}, [graph.linear("x", weight, None, bits)])
+        session = graph.session({"x": (onnx_graph.FLOAT, [1, 1, 1024])}, [graph.linear("x", weight, None, bits)])
         sizes = {str(file): file.stat().st_size for file in tmp_path.glob("*/*")}
-    session.run(None, {"x": noise(1, 1024).numpy()})
+    session.run(None, {"x": noise(1, 1, 1024).numpy()})
     held = {mapping.path for mapping in psutil.Process().memory_maps()} & sizes.keys()
     assert sum(sizes[path] for path in held) < sum(sizes.values()) / 6
 
