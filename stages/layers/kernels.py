@@ -21,6 +21,8 @@ _ROUNDING = 1e-3  # and any weights within float16's range, to within this
 _WINDOW_ELEMENTS = 1 << 20  # a convolution unfolds this many at a time, which stays in the CPU's cache
 _DIRECT_ELEMENTS = 1 << 21  # with more weights than this, a convolution has few columns, and unfolding them is cheap
 _WINOGRAD_ELEMENTS = 1 << 23  # with more, reading the weights is the cost, and Winograd's are twice as many
+_SHORT_WINOGRAD_ELEMENTS = 1 << 20  # for 2 or 3 taps, where they are about four times as many
+_CACHED_ELEMENTS = 1 << 18  # a codec's matrix this small meets many columns, so widening float16 for each is the cost
 
 
 def _half_packed(weight: Tensor, bias: Tensor | None) -> Kernel:
@@ -74,7 +76,7 @@ def linear(weights: Weights, weight: Tensor, bias: Tensor | None = None) -> Kern
     if weights.bfloat16_products:
         multiply = _packed(_bfloat16(weight), None if bias is None else _bfloat16(bias))
         return lambda x: multiply(x.bfloat16()).float()
-    if not _packs(weights):
+    if not _packs(weights) or (weights.approximate and weight.numel() <= _CACHED_ELEMENTS):
         return _plain(weights.place(weight), None if bias is None else weights.place(bias))
     rows = max(1, _PACK_ELEMENTS // weight.shape[1])
     parts = []
@@ -93,7 +95,8 @@ def convolution(weights: Weights, weight: Tensor, bias: Tensor, dilation: int) -
     outputs, taps, inputs = weight.shape
     if weights.device.type != "cpu":
         return _whole(weights.place(weight).contiguous(), weights.place(bias), dilation)
-    if weights.approximate and taps > 3 and outputs > 1 and weight.numel() <= _WINOGRAD_ELEMENTS:
+    most = _WINOGRAD_ELEMENTS if taps > 3 else _SHORT_WINOGRAD_ELEMENTS
+    if weights.approximate and outputs > 1 and weight.numel() <= most:
         return winograd(weight, bias, dilation)
     if _packs(weights) and taps > 2 and weight.numel() <= _DIRECT_ELEMENTS and _convolves():
         narrow = weights.bfloat16_products and outputs > 1  # one channel is cheap, and its error is not averaged

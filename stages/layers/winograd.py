@@ -24,16 +24,18 @@ def winograd(weight: Tensor, bias: Tensor, dilation: int) -> Callable[[Tensor], 
     outputs, taps, inputs = weight.shape
     points, span, bias = _TILE + taps - 1, _TILE * dilation, bias.to(torch.float32, copy=True)
     filters = torch.tensordot(_powers(points, taps).float(), weight.float().permute(1, 2, 0), 1)
-    before, after = _powers(points, points).inverse().T.float(), _powers(points, _TILE).T.float()
+    before = _powers(points, points).inverse().T.float().contiguous()
+    after = _powers(points, _TILE).T.float().contiguous()
 
     def convolve(x: Tensor) -> Tensor:
         batch, length = len(x), x.shape[1] - (taps - 1) * dilation
         if extra := -length % span:
             x = F.pad(x, (0, 0, 0, extra))
         # Columns that are `dilation` apart make up a tile, so that many tiles lie side by side.
-        tiles = x.reshape(batch, -1, dilation * inputs).unfold(1, points, _TILE).permute(3, 0, 1, 2)
-        products = torch.bmm((before @ tiles.reshape(points, -1)).view(points, -1, inputs), filters)
-        made = (after @ products.view(points, -1)).view(_TILE, -1, dilation, outputs).transpose(0, 1)
-        return torch.add(made, bias, out=x.new_empty(made.shape)).view(batch, -1, outputs)[:, :length]
+        tiles = x.reshape(batch, -1, dilation * inputs).unfold(1, points, _TILE).mT.flatten(0, 1)
+        values = torch.bmm(before.expand(len(tiles), -1, -1), tiles).transpose(0, 1)
+        products = torch.bmm(values.reshape(points, -1, inputs), filters).view(points, len(tiles), -1)
+        made = torch.bmm(after.expand(len(tiles), -1, -1), products.transpose(0, 1))
+        return made.view(batch, -1, outputs)[:, :length].add_(bias)
 
     return convolve
