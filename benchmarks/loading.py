@@ -20,8 +20,8 @@ from pathlib import Path
 LIMIT = 1.3
 MIB = 1 << 20
 STAGES = {"qwen3_omni_moe": ["thinker", "talker", "codec"], "qwen3_tts": ["talker", "codec"]}
-# Bytes for each weight. One of 4 bits has its share of a scale and a zero point, in the largest groups.
-SIZES = {"float32": 4, "bfloat16": 2, "int8": 1, "int4": 0.5 + 4.5 / 64}
+# Bytes for each weight. One of 4 bits has its share of its group's scale.
+SIZES = {"float32": 4, "bfloat16": 2, "int8": 1, "int4": 0.5 + 4 / 32}
 ROUNDED = ("int8", "int4")
 
 

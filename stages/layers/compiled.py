@@ -172,16 +172,14 @@ class CompiledDecoder:
                 graph.linear(normed, *layer.gate_up, layer.bits), *[self.config.intermediate_size] * 2
             )
             gated = graph.node("Mul", graph.node("QuickGelu", gate, domain=CONTRIB, alpha=1.0), up)  # at 1, it is SiLU
-            update = graph.linear(gated, *layer.down, layer.bits, fine=True)
+            update = graph.linear(gated, *layer.down, layer.bits)
         scale = weights.stored("norm.weight", self.config.hidden_size)
         return add_and_norm(x, update, scale, f"state{len(self._layers)}", "")[0]
 
     def _attention(self, graph: OnnxGraph, layer: _LayerWeights, x: str, cache: str, mask: str) -> str:
         config, dim = self.config, self.config.head_dim
         heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
-        qk, values = graph.split(
-            graph.linear(x, *layer.qkv, layer.bits, fine=True), (heads + kv_heads) * dim, kv_heads * dim
-        )
+        qk, values = graph.split(graph.linear(x, *layer.qkv, layer.bits), (heads + kv_heads) * dim, kv_heads * dim)
         if layer.qk_norm is not None:
             by_head, scales = graph.reshape(qk, 0, 0, -1, dim), graph.constant(layer.qk_norm)
             qk = graph.reshape(graph.node("RMSNormalization", by_head, scales, epsilon=config.rms_norm_eps), 0, 0, -1)

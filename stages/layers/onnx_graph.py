@@ -20,7 +20,7 @@ from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 from torch import Tensor
 
 from ..errors import SetupError
-from .rounding import rotation, round_to_int4, round_to_int8
+from .rounding import GROUP, rotation, round_to_int4, round_to_int8
 
 CONTRIB = "com.microsoft"  # the domain of ONNX Runtime's own operators
 FLOAT, INT64 = TensorProto.FLOAT, TensorProto.INT64
@@ -66,9 +66,9 @@ class OnnxGraph:
     def split(self, x: str, *sizes: int) -> list[str]:
         return self.nodes("Split", x, self.constant(sizes), outputs=[None] * len(sizes), axis=-1)
 
-    def linear(self, x: str, weight: Tensor, bias: Tensor | None, bits: int, fine: bool = False) -> str:
+    def linear(self, x: str, weight: Tensor, bias: Tensor | None, bits: int) -> str:
         """`x` has three axes. Each of its rows is rounded to 8 bits by itself, so no scale spans two requests."""
-        product = self._int8_product(x, weight) if bits == 8 else self._int4_product(x, weight, fine)
+        product = self._int8_product(x, weight) if bits == 8 else self._int4_product(x, weight)
         return product if bias is None else self.node("Add", product, self.constant(bias))
 
     def _int8_product(self, x: str, weight: Tensor) -> str:
@@ -83,10 +83,10 @@ class OnnxGraph:
         product = self.node("MatMulIntegerToFloat", levels, matrix, step, scales, zero, domain=CONTRIB)
         return self.node("Mul", product, largest)
 
-    def _int4_product(self, x: str, weight: Tensor, fine: bool) -> str:
-        levels, scales, zeros, group = round_to_int4(weight, fine)
-        inputs = self._stored(levels, self._levels), *(self._stored(each, self._scales) for each in (scales, zeros))
-        shape: dict[str, Any] = {"N": weight.shape[0], "K": weight.shape[1], "bits": 4, "block_size": group}
+    def _int4_product(self, x: str, weight: Tensor) -> str:
+        levels, scales = round_to_int4(weight)
+        inputs = self._stored(levels, self._levels), self._stored(scales, self._scales)
+        shape: dict[str, Any] = {"N": weight.shape[0], "K": weight.shape[1], "bits": 4, "block_size": GROUP}
         return self.node("MatMulNBits", x, *inputs, domain=CONTRIB, accuracy_level=_INT8_ACTIVATIONS, **shape)
 
     def switch(self, index: str, cases: Sequence[Callable[[], str]], first: int = 0) -> str:

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_GROUP, _FINE_GROUP = 64, 32  # columns at 4 bits. A larger group is faster, and errs more.
+GROUP = 32  # columns. Zero points would allow larger groups, but they cost more time than that saves.
 _PART_ELEMENTS = 1 << 19  # rounded at a time, which stays in the CPU's cache
-_SHRINKS = (1, 0.95, 0.9)  # of a group's range. Clipping its extremes makes the steps finer for all the rest.
+_REACHES = (-7.0, -7.5, -8.0, -8.5)  # the level of a group's extreme. Clipping it makes the steps finer for the rest.
 
 
 class Int8(NamedTuple):
@@ -21,12 +21,10 @@ class Int8(NamedTuple):
 
 
 class Int4(NamedTuple):
-    """A weight is (level - zero) * scale. A byte holds two levels or zeros, the first in its low half."""
+    """A weight is (level - 8) * scale. A byte holds two levels, the first in its low half."""
 
     levels: Tensor  # [rows, groups, bytes]
     scales: Tensor  # [rows, groups]
-    zeros: Tensor  # [rows, bytes]
-    group: int
 
 
 @lru_cache(16)
@@ -60,18 +58,16 @@ def round_to_int8(weight: Tensor) -> Int8:
     return Int8(levels, scales)
 
 
-def round_to_int4(weight: Tensor, fine: bool = False) -> Int4:
-    """`fine` is for a matrix that is sensitive to rounding. A row that its groups do not fill is padded."""
+def round_to_int4(weight: Tensor) -> Int4:
+    """A row that its groups do not fill is padded."""
     rows, columns = weight.shape
-    group = _FINE_GROUP if fine or columns % _GROUP else _GROUP
-    groups = -(-columns // group)
-    levels = torch.empty(rows, groups, group // 2, dtype=torch.uint8)
-    scales, zeros = torch.empty(rows, groups), torch.zeros(rows, groups + groups % 2, dtype=torch.uint8)
+    groups = -(-columns // GROUP)
+    levels, scales = torch.empty(rows, groups, GROUP // 2, dtype=torch.uint8), torch.empty(rows, groups)
     for here in _parts(weight):
-        part = F.pad(weight[here].float(), (0, groups * group - columns)).reshape(-1, groups, group)
-        halves, scales[here], zeros[here, :groups] = _with_zero_points(part)
-        levels[here] = _paired(halves)
-    return Int4(levels, scales, _paired(zeros), group)
+        part = F.pad(weight[here].float(), (0, groups * GROUP - columns)).reshape(-1, groups, GROUP)
+        halves, scales[here] = _fitted(part)
+        levels[here] = halves[..., 0::2] + 16 * halves[..., 1::2]
+    return Int4(levels, scales)
 
 
 def _parts(weight: Tensor) -> list[slice]:
@@ -89,19 +85,13 @@ def column_sizes(weight: Tensor) -> Tensor:
     return squares.div_(squares.mean(1, keepdim=True).clamp_(min=1e-30)).mean(0).sqrt_().clamp_(0.1, 10)
 
 
-def _with_zero_points(groups: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Tries a few ranges for each group, fits a scale to the levels of each, and keeps the one that errs least."""
-    low, high = groups.amin(-1, keepdim=True).clamp_(max=0), groups.amax(-1, keepdim=True).clamp_(min=0)
-    whole = (high - low).div_(15).clamp_(min=1e-30)
-    zeros = (-low / whole).round_()
-    steps = (groups / whole) / torch.tensor(_SHRINKS).view(-1, 1, 1, 1)
-    steps = steps.round_().clamp_(-zeros, 15 - zeros)
+def _fitted(groups: Tensor) -> tuple[Tensor, Tensor]:
+    """Tries a few steps for each group, fits a scale to the levels of each, and keeps the one that errs least."""
+    low, high = groups.aminmax(dim=-1, keepdim=True)
+    extreme = torch.where(high > -low, high, low)  # it goes on the negative side, which has one more level
+    steps = (groups / extreme).nan_to_num_() * torch.tensor(_REACHES).view(-1, 1, 1, 1)
+    steps = steps.round_().clamp_(-8, 7)
     overlap = (steps * groups).sum(-1)
     scales = overlap / steps.square().sum(-1).clamp_(min=1)
     best = (overlap * scales).max(0, keepdim=True).indices  # the squared error is the group's own square less this
-    levels = steps.take_along_dim(best[..., None], 0)[0].add_(zeros)
-    return levels, scales.gather(0, best)[0], zeros[..., 0]
-
-
-def _paired(levels: Tensor) -> Tensor:
-    return levels[..., 0::2] + 16 * levels[..., 1::2]
+    return steps.take_along_dim(best[..., None], 0)[0].add_(8), scales.gather(0, best)[0]

@@ -33,13 +33,12 @@ def restored(weight, bits):
         levels, scales = round_to_int8(weight)
         left, right = rotation(weight.shape[1])
         return (left.T @ (levels * scales).T.reshape(-1, len(left), len(right)) @ right.T).flatten(1)
-    levels, scales, zeros, _ = round_to_int4(weight)
-    levels, zeros = (torch.stack([each & 15, each >> 4], -1).flatten(-2) for each in (levels, zeros))
-    middle = zeros[:, : scales.shape[1], None].float()
-    return ((levels.float() - middle) * scales[..., None]).flatten(1)[:, : weight.shape[1]]
+    pairs, scales = round_to_int4(weight)
+    levels = torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2)
+    return ((levels.float() - 8) * scales[..., None]).flatten(1)[:, : weight.shape[1]]
 
 
-def unrounded(graph, x, weight, bias, bits, fine=False):
+def unrounded(graph, x, weight, bias, bits):
     product = graph.node("MatMul", x, graph.constant(weight.T))
     return product if bias is None else graph.node("Add", product, graph.constant(bias))
 
@@ -145,8 +144,8 @@ def test_what_cannot_be_rounded_is_refused_by_name(llm, tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads the process's mappings")
-@pytest.mark.parametrize("bits", [8, 4])
-def test_a_session_holds_little_of_the_temporary_folders_room(tmp_path, monkeypatch, bits):
+@pytest.mark.parametrize(("bits", "scales"), [(8, 2048), (4, 2048 * 32)])
+def test_a_session_holds_only_its_scales_of_the_temporary_folders_room(tmp_path, monkeypatch, bits, scales):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     weight = noise(2048, 1024)
     with onnx_graph.building() as graph:
@@ -154,7 +153,7 @@ def test_a_session_holds_little_of_the_temporary_folders_room(tmp_path, monkeypa
         sizes = {str(file): file.stat().st_size for file in tmp_path.glob("*/*")}
     session.run(None, {"x": noise(1, 1, 1024).numpy()})
     held = {mapping.path for mapping in psutil.Process().memory_maps()} & sizes.keys()
-    assert sum(sizes[path] for path in held) < sum(sizes.values()) / 6
+    assert sum(sizes[path] for path in held) <= 4 * scales < sum(sizes.values()) / 4
 
 
 def test_a_full_disk_is_named():
