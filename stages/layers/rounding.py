@@ -87,11 +87,11 @@ def column_sizes(weight: Tensor) -> Tensor:
 
 def _fitted(groups: Tensor) -> tuple[Tensor, Tensor]:
     """Tries a few steps for each group, fits a scale to the levels of each, and keeps the one that errs least."""
-    low, high = groups.aminmax(dim=-1, keepdim=True)
+    low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
     extreme = torch.where(high > -low, high, low)  # it goes on the negative side, which has one more level
-    steps = (groups / extreme).nan_to_num_() * torch.tensor(_REACHES).view(-1, 1, 1, 1)
-    steps = steps.round_().clamp_(-8, 7)
-    overlap = (steps * groups).sum(-1)
-    scales = overlap / steps.square().sum(-1).clamp_(min=1)
-    best = (overlap * scales).max(0, keepdim=True).indices  # the squared error is the group's own square less this
-    return steps.take_along_dim(best[..., None], 0)[0].add_(8), scales.gather(0, best)[0]
+    shares, reaches = (groups / extreme).nan_to_num_(), torch.tensor(_REACHES)
+    steps = (shares * reaches.view(-1, 1, 1, 1)).round_().clamp_(-8, 7)
+    overlap = torch.linalg.vecdot(steps, groups)
+    scales = overlap / torch.linalg.vector_norm(steps, dim=-1).square_().clamp_(min=1)
+    best = (overlap * scales).max(0).indices  # the squared error is the group's own square less this
+    return shares.mul_(reaches[best, None]).round_().clamp_(-8, 7).add_(8), scales.gather(0, best[None])[0]
