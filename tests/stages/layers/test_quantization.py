@@ -59,6 +59,16 @@ def test_int4_errs_little_in_every_group_however_large_its_neighbours(columns):
     assert error[2, 128:].norm() <= 2 * most * weight[2, 128:].norm()
 
 
+@pytest.mark.parametrize("columns", [5, 96, 192, 1024])
+def test_int8_errs_little_in_every_row_however_large_its_neighbours(columns):
+    weight = noise(300, columns)
+    weight[0], weight[1], weight[2] = 0, weight[1].abs(), weight[2] * 1e4
+    error = restored(weight, 8) - weight
+    assert not error[0].any()
+    assert error[3:].norm() < 0.011 * weight[3:].norm()
+    assert (error[1:].norm(dim=1) < 0.016 * weight[1:].norm(dim=1)).all()
+
+
 @pytest.mark.parametrize("columns", [1, 5, 97, 960, 1024])
 def test_an_int8_product_errs_little_with_outliers_constants_and_waves(columns):
     """Noise errs by 1.3%. A constant errs by up to twice that, because its rotation has longer tails."""
