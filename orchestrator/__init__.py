@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from .errors import GraphError, OverloadedError, PipelineError, RequestTimeout, StageError
     from .pipeline import Pipeline
     from .results import Event, Replica, Result, Span
-    from .stages import Request, RequestError
+    from .stages import ErrorCode, Request, RequestError
     from .streams import AsyncStream, Stream
     from .subtitles import format_subtitles
     from .voices import VoiceFolder
@@ -21,6 +21,7 @@ __all__ = [
     "AsyncStream",
     "Conversation",
     "ConversationEvent",
+    "ErrorCode",
     "Event",
     "GraphError",
     "Item",
@@ -46,7 +47,7 @@ _MODULES = {
     ".errors": ("GraphError", "OverloadedError", "PipelineError", "RequestTimeout", "StageError"),
     ".pipeline": ("Pipeline",),
     ".results": ("Event", "Replica", "Result", "Span"),
-    ".stages": ("Request", "RequestError"),
+    ".stages": ("ErrorCode", "Request", "RequestError"),
     ".streams": ("AsyncStream", "Stream"),
     ".subtitles": ("format_subtitles",),
     ".voices": ("VoiceFolder",),

@@ -1,12 +1,21 @@
 """What a pipeline raises, besides `RequestError` for a bad request."""
 
+from .stages.errors import CodedError, ErrorCode
+
 
 class UsageError(Exception):
     """The command line, or a file that it names, is wrong."""
 
 
-class PipelineError(Exception):
+class PipelineError(CodedError):
     """The pipeline could not do its work, or has been closed."""
+
+    code = ErrorCode.UNAVAILABLE
+
+    @property
+    def redacted(self) -> str:
+        """The message without what may quote a prompt. Its first line is fit for a client, and the rest for a log."""
+        return str(self).partition("\n")[0]
 
 
 class GraphError(PipelineError):
@@ -16,17 +25,29 @@ class GraphError(PipelineError):
 class OverloadedError(PipelineError):
     """The request was refused, because as many are running as the graph's `limits.requests` allows."""
 
+    code = ErrorCode.OVERLOADED
+
 
 class RequestTimeout(PipelineError):
     """The request was stopped at the graph's `limits.request_seconds`."""
+
+    code = ErrorCode.TIMEOUT
 
 
 class StageError(PipelineError):
     """A stage raised, died or could not start. The message holds its traceback, where there is one."""
 
-    def __init__(self, stage: str, message: str) -> None:
-        super().__init__(stage, message)
-        self.stage = stage
+    stage: str
+
+    def __init__(
+        self, stage: str, message: str, *, code: ErrorCode = ErrorCode.STAGE_FAILED, redacted: str | None = None
+    ) -> None:
+        super().__init__(stage, message, code=code)
+        self.stage, self._redacted = stage, redacted
 
     def __str__(self) -> str:
         return f"stage '{self.stage}' {self.args[1]}"
+
+    @property
+    def redacted(self) -> str:
+        return f"stage '{self.stage}' {self._redacted}" if self._redacted else super().redacted

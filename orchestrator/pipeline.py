@@ -186,9 +186,7 @@ class Pipeline:
             state = weakref.ref(self._submit(plan, collector, on_this_loop))  # no cycle, so audio is freed promptly
         except (RequestError, OverloadedError) as error:
             id, refused = fields_of(request).get("id"), Outcome()
-            refused.set_result(
-                (Result(id="" if id is None else str(id), finish_reason="error", error=str(error)), error)
-            )
+            refused.set_result((Result(id="" if id is None else str(id)).fail(error), error))
             return refused
 
         def abort_if_cancelled(outcome: Outcome) -> None:

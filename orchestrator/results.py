@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO, Literal
+from typing import Any, BinaryIO, Literal, Self
 
 import numpy as np
 
 from .spill import blocks
+from .stages.errors import CodedError, ErrorCode
 from .stages.payloads import Array, Audio, Frames, ToolCall, Word, Words
 
 _AUDIO_FORMATS = {".mp3": "mp3", ".opus": "opus", ".ogg": "opus", ".oga": "opus", ".aac": "aac", ".flac": "flac"}
@@ -51,8 +52,10 @@ class Result:
     """A whole answer. A field is None if the graph has no such output, or the request did not ask for it."""
 
     id: str
-    finish_reason: Literal["stop", "length", "abort", "error"] = "stop"
+    finish_reason: Literal["stop", "length", "content_filter", "abort", "error"] = "stop"
     error: str | None = None
+    error_code: ErrorCode | None = None
+    ended_by: str | None = None  # the stage that failed, or reached its limit
     seed: int | None = None
     text: str | None = None
     token_ids: list[int] | None = None  # with the end token, if one was sampled
@@ -79,6 +82,12 @@ class Result:
     def duration(self) -> float | None:
         """Of `audio`, in seconds."""
         return None if self.audio is None or not self.sample_rate else len(self.audio) / self.sample_rate
+
+    def fail(self, error: CodedError) -> Self:
+        """Mark it as failed with that error. Its outputs stay."""
+        self.finish_reason, self.error = "error", str(error)
+        self.error_code, self.ended_by = error.code, error.stage
+        return self
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write the audio in the format that the extension names, or else as WAV. It appears whole or not at all."""

@@ -15,7 +15,8 @@ from .errors import PipelineError
 from .graph.graph import Edge
 from .results import Event, Result
 from .spill import Spill
-from .stages import Audio, Embedding, Frames, Scores, ToolCall, Words
+from .stages import Audio, Embedding, ErrorCode, Frames, Scores, ToolCall, Words
+from .stages.errors import CodedError
 from .stages.payloads import join, size
 from .transport.channel import WINDOW
 
@@ -29,7 +30,7 @@ class Collector:
     """Reads every piece at once, and joins them at the end. With `spill`, long audio waits in that folder."""
 
     def __init__(self, outputs: list[Edge], spill: Path | None = None) -> None:
-        self.future: Future[tuple[Result, Exception | None]] = Future()
+        self.future: Future[tuple[Result, CodedError | None]] = Future()
         self._outputs, self._spill = outputs, spill
         self._spills: dict[str, Spill] = {}
         self._pieces: dict[str, list[Any]] = {edge.target_port: [] for edge in outputs}
@@ -45,13 +46,13 @@ class Collector:
         self._pieces, self._spills = {output: [] for output in self._pieces}, {}
         return True
 
-    def finish(self, result: Result, error: Exception | None) -> None:
+    def finish(self, result: Result, error: CodedError | None) -> None:
         try:
             self._fill(result)
         except Exception as cause:  # the pieces are a user's, and this thread serves every request
             what = "cannot be written" if isinstance(cause, OSError) else "do not fit together"
-            error = error or PipelineError(f"an output's pieces {what}: {cause}")
-            result.finish_reason, result.error = "error", str(error)
+            error = error or PipelineError(f"an output's pieces {what}: {cause}", code=ErrorCode.OUTPUT_FAILED)
+            result.fail(error)
         with contextlib.suppress(InvalidStateError):  # the caller has cancelled
             self.future.set_result((result, error))
 
@@ -90,7 +91,7 @@ class Mailbox:
         self._lock = threading.RLock()
         self._waiters: list[Callable[[], object]] = []
         self.result: Result | None = None
-        self._error: Exception | None = None
+        self._error: CodedError | None = None
         self._closed = self._shown = False
 
     def push(self, output: str, piece: Any, took: Callable[[], None]) -> None:
@@ -107,7 +108,7 @@ class Mailbox:
                 self._events.clear()
             return not self._shown
 
-    def finish(self, result: Result, error: Exception | None) -> None:
+    def finish(self, result: Result, error: CodedError | None) -> None:
         with self._lock:
             self.result, self._error = result, error
             self._wake()

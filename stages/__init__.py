@@ -1,7 +1,7 @@
 """What a stage of your own is written against. The names in `__all__` are public; the submodules are not."""
 
 from .contract import Gauges, Job, Role, Settings, Setup, Stage
-from .errors import RequestError, SetupError
+from .errors import ErrorCode, RequestError, SetupError
 from .functions import per_piece, resumable
 from .payloads import (
     Audio,
@@ -22,6 +22,7 @@ from .request import Request
 __all__ = [
     "Audio",
     "Embedding",
+    "ErrorCode",
     "Frames",
     "Gauges",
     "Hidden",

@@ -9,12 +9,12 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 from msgspec import Struct
 
-from .errors import Outage, RequestError
+from .errors import CodedError, ErrorCode, RequestError, redact
 from .payloads import Tokens
 from .playback import AHEAD, NEW, Playback
 from .request import Request
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "content_filter"]
 
 
 class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -49,20 +49,24 @@ class Recorded(NamedTuple):
     entry: Any
 
 
-class Finished(NamedTuple):
-    reason: FinishReason
-
-
 class Failed(NamedTuple):
+    code: ErrorCode
     message: str
-    traceback: str | None  # None when the request is at fault
-    outage: bool = False
+    param: str | None = None
+    traceback: str | None = None  # None unless the stage raised by accident
+    redacted: str | None = None  # then its type and frames. The message may quote any prompt in the batch.
 
     @classmethod
     def of(cls, error: BaseException) -> "Failed":
-        if isinstance(error, RequestError | Outage):
-            return cls(str(error), None, isinstance(error, Outage))
-        return cls(f"{type(error).__name__}: {error}", "".join(traceback.format_exception(error)))
+        if isinstance(error, CodedError):
+            return cls(error.code, str(error), error.param)
+        whole = "".join(traceback.format_exception(error))
+        return cls(ErrorCode.STAGE_FAILED, f"{type(error).__name__}: {error}", None, whole, redact(error))
+
+
+class Finished(NamedTuple):
+    reason: FinishReason | Literal["error"]
+    failure: Failed | None = None  # with "error"
 
 
 Action = Emitted | Ended | Recorded | Finished | Failed
@@ -123,8 +127,15 @@ class Job:
             self.outbox.append((self, Recorded(entry)))
 
     def finish(self, reason: FinishReason = "stop") -> None:
-        """End every output port. The stage hears no more of this job, except for `remove`."""
+        """End every output port. The stage hears no more of this job, except for `remove`.
+
+        "length" is for a limit that the caller or the graph set. For one of the stage's own, call `cut_short`.
+        """
         self._end(Finished(reason))
+
+    def cut_short(self, error: BaseException) -> None:
+        """As `finish`, so the later stages complete what they have been sent. Then the request fails with `error`."""
+        self._end(Finished("error", Failed.of(error)))
 
     def fail(self, error: BaseException | str) -> None:
         """Fail this request and no other. A plain message counts as a `RequestError`."""

@@ -1,28 +1,62 @@
-"""The errors that a stage raises on purpose, and the wording that such errors share."""
+"""The errors that a stage raises on purpose, the codes of all failures, and the wording that such errors share."""
 
-import re
+import traceback
 from collections.abc import Iterable
 from difflib import get_close_matches
+from enum import StrEnum
 
 CANNOT_CLONE = "this model cannot clone a `reference` or a stored voice. Use CSM, or a Base model of Qwen3-TTS."
-CONTEXT_FULL = "the prompt is longer than the model's context"
 
 
-class RequestError(ValueError):
+class ErrorCode(StrEnum):
+    """Why a request failed. Programs read this, and only people read the message."""
+
+    INVALID_REQUEST = "invalid_request"
+    CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
+    OVERLOADED = "overloaded"
+    TIMEOUT = "timeout"
+    SPEECH_CUT = "speech_cut"  # a talker did not end within its own budget
+    STAGE_FAILED = "stage_failed"  # it raised an exception, or broke the stage contract
+    STAGE_CRASHED = "stage_crashed"  # its process died, and the request could not resume
+    STAGE_UNAVAILABLE = "stage_unavailable"  # it was given up
+    UPSTREAM_FAILED = "upstream_failed"  # a server that the stage relies on is down, or broke off its reply
+    OUTPUT_FAILED = "output_failed"  # an output could not be joined or written
+    UNAVAILABLE = "unavailable"  # the pipeline has stopped, or lost a connection
+
+
+class CodedError(Exception):
+    """An error that keeps its code on the way from a stage to the caller."""
+
+    code = ErrorCode.STAGE_FAILED
+    stage: str | None = None  # the driver sets it
+    param: str | None = None  # the request's field that is at fault, such as "messages[0].content[1]"
+
+    def __init__(self, *args: object, code: ErrorCode | None = None, param: str | None = None) -> None:
+        super().__init__(*args)
+        self.code, self.param = code or self.code, param
+
+
+class RequestError(CodedError, ValueError):
     """The request is at fault. It fails alone, with this message and no traceback."""
+
+    code = ErrorCode.INVALID_REQUEST
+
+
+class Outage(CodedError):
+    """Something that the stage relies on is down. The request fails alone, and a restart would not help."""
+
+    code = ErrorCode.UPSTREAM_FAILED
 
 
 class SetupError(Exception):
     """The stage cannot start, for a reason that its user can mend. The message says how."""
 
 
-class Outage(Exception):
-    """Something that the stage relies on is down. The request fails alone, and a restart would not help."""
-
-
-def is_context_full(error: BaseException) -> bool:
-    """For the error of a request, as each engine words it after the stage's name."""
-    return bool(re.match(rf"[\w-]+: (the prompt takes \d+ positions|{CONTEXT_FULL})", str(error)))
+def redact(error: BaseException) -> str:
+    """An exception's type, and then its frames, without its message."""
+    frames = traceback.extract_tb(error.__traceback__)
+    lines = (f'  File "{frame.filename}", line {frame.lineno}, in {frame.name}' for frame in frames)
+    return "\n".join([type(error).__name__, *lines])
 
 
 def suggest(name: object, choices: Iterable[str]) -> str:

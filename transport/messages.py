@@ -123,6 +123,18 @@ class Record(_Message, frozen=True):
     seen: Seen = {}
 
 
+class Failure(_Message, frozen=True):
+    """The fields after `replica` are those of the contract's `Failed`."""
+
+    key: int
+    replica: str
+    code: str
+    message: str
+    param: str | None = None
+    traceback: str | None = None
+    redacted: str | None = None
+
+
 class Done(_Message, frozen=True):
     key: int
     replica: str
@@ -131,14 +143,7 @@ class Done(_Message, frozen=True):
     prompt_tokens: int | None = None
     warnings: list[str] = []
     reply_tokens: int | None = None
-
-
-class Failure(_Message, frozen=True):
-    key: int
-    replica: str
-    message: str
-    traceback: str | None  # None when the request is at fault
-    outage: bool = False  # or when something that the stage relies on is
+    failure: Failure | None = None  # the stage cut its output short. The request fails once all stages are done.
 
 
 class Hello(_Message, frozen=True):

@@ -7,7 +7,6 @@ import sys
 from collections.abc import Sequence
 from pkgutil import resolve_name
 
-from ..errors import GraphError, PipelineError, UsageError
 from .arguments import make_parser
 from .logs import configure_logs
 
@@ -17,6 +16,8 @@ _COMMANDS = {name: name for name in ("init", "check", "download", "run", "serve"
 def main(argv: Sequence[str] | None = None) -> int:
     """Exit status: 0 all done, 1 some request or stage failed, 2 bad usage or graph, 128 + N cut short by signal N."""
     arguments = make_parser().parse_args(argv)
+    from ..errors import GraphError, PipelineError, UsageError  # it brings in NumPy
+
     if isinstance(sys.stdout, io.TextIOWrapper):  # JSON is UTF-8 in any locale, and a terminal shows what it can
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="replace")
     if "log_level" in arguments:

@@ -26,7 +26,7 @@ import msgspec
 
 from ..errors import UsageError
 from ..results import Result, whole_file, write_audio
-from ..stages import Audio
+from ..stages import Audio, ErrorCode
 from ..subtitles import format_subtitles
 
 _NAME_BYTES = 200
@@ -122,6 +122,8 @@ class OutputFolder:
             "text": result.text,
             "finish_reason": result.finish_reason,
             "error": result.error,
+            "error_code": result.error_code,
+            "ended_by": result.ended_by,
             "seed": result.seed,
             "timings": {name: round(seconds, 4) for name, seconds in result.timings.items()},
             "audio": files.get(None),
@@ -134,6 +136,7 @@ class OutputFolder:
             record |= {"outputs": others} if (others := _other_outputs(result, files)) else {}
         except (TypeError, ValueError, RecursionError) as error:
             record |= {"finish_reason": "error", "error": f"an output cannot be written as JSON: {error}"}
+            record |= {"error_code": ErrorCode.OUTPUT_FAILED, "ended_by": None}
             record |= dict.fromkeys(("audio", "duration", "sample_rate"))
             sounds = {}
         contents: dict[str, Audio | str] = {files[output]: sound for output, sound in sounds.items()}

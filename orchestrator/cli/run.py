@@ -213,7 +213,7 @@ class BatchRun:
         except (RequestError, RecursionError) as cause:
             error = error or str(cause)
         if error:
-            return row, Result(id=row.fields["id"], finish_reason="error", error=error)
+            return row, Result(id=row.fields["id"]).fail(RequestError(error))
         outputs = fields.get("outputs", self._graph.default_outputs)
         if not self._words or not isinstance(outputs, list) or self._words in outputs:
             return row, pipeline.generate_many([fields])[0]

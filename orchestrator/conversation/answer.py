@@ -10,8 +10,7 @@ import numpy as np
 
 from ..audio_encoding import Retimer
 from ..results import Event, Result
-from ..stages import RequestError, ToolCall
-from ..stages.errors import is_context_full
+from ..stages import ErrorCode, RequestError, ToolCall
 from ..stages.payloads import Array
 from .events import ConversationEvent, EventType, Item, Outbox, Response
 from .history import Entry, Forgetting, History
@@ -21,6 +20,7 @@ from .speech import Speech
 
 _UNREAD = 32  # events. With more waiting, backpressure pauses its request.
 _PIECE_SECONDS = 0.5  # of audio in one event
+_INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}  # by finish reason
 
 
 @dataclass(frozen=True)
@@ -73,8 +73,8 @@ class Answer:
         self._speech.is_whole = True
         for warning in result.warnings:
             self._tell("warning", warning)
-        if result.finish_reason == "length":
-            self._end(status="incomplete", reason="max_output_tokens", result=result)
+        if reason := _INCOMPLETE.get(result.finish_reason):
+            self._end(status="incomplete", reason=reason, result=result)
         else:
             self._end(status="completed", result=result)
 
@@ -89,7 +89,7 @@ class Answer:
                         await self._around.outbox.room(_UNREAD)
                         self._take(event)
             except RequestError as error:
-                if self.message or not is_context_full(error):
+                if self.message or error.code is not ErrorCode.CONTEXT_LENGTH_EXCEEDED:
                     raise
                 if not forgetting.forget_more():
                     await self._released.wait()

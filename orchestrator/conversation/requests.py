@@ -11,8 +11,7 @@ from ..errors import PipelineError
 from ..graph.interface import Interface
 from ..pipeline import Pipeline
 from ..results import Event, Result
-from ..stages import RequestError, Tokens
-from ..stages.errors import is_context_full
+from ..stages import ErrorCode, RequestError, Tokens
 from .events import Item, new_id
 from .history import Entry, Forgetting, messages, sound_part
 from .settings import ConversationSettings
@@ -99,7 +98,7 @@ class Requests:
                     async with self._pipeline.astream(request) as events:
                         await anext(events, None)
                 except RequestError as error:
-                    if is_context_full(error) and forgetting.forget_more():
+                    if error.code is ErrorCode.CONTEXT_LENGTH_EXCEEDED and forgetting.forget_more():
                         continue
             return
 

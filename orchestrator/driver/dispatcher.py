@@ -10,7 +10,8 @@ from msgspec import ValidationError
 from ..errors import PipelineError, RequestTimeout, StageError
 from ..graph.graph import Graph
 from ..results import Result
-from ..stages import RequestError
+from ..stages import ErrorCode, RequestError
+from ..stages.errors import CodedError
 from ..transport import messages as m
 from ..transport.channel import Gap
 from ..transport.wire import Unsendable
@@ -45,7 +46,7 @@ class Dispatcher:
             self._later(seconds, lambda: self.abort(still, late) if (still := held()) else None)
         self._start(state)
 
-    def abort(self, state: RequestState, error: Exception | None = None) -> None:
+    def abort(self, state: RequestState, error: CodedError | None = None) -> None:
         if state in self.states:
             self._stop_attempt(state)
             self._finish(state, error, aborted=True)
@@ -73,7 +74,7 @@ class Dispatcher:
         else:
             if state.complete:
                 del self._running[message.key]
-                self._finish(state, None)
+                self._finish(state, state.failure())
 
     def on_death(self, replica: ReplicaState, cause: str, *, give_up: bool = False) -> None:
         # A resumable stage does not wait for its `Began` to arrive, so it may have begun any request that it holds.
@@ -105,7 +106,7 @@ class Dispatcher:
             else:
                 self._restart(state, stages)
                 continue
-            self.abort(state, StageError(stage, f"{cause}\n{why}"))
+            self.abort(state, StageError(stage, f"{cause}\n{why}", code=ErrorCode.STAGE_CRASHED))
         self.start_waiting()
 
     def relying_on(self, process: Process) -> list[RequestState]:
@@ -208,7 +209,7 @@ class Dispatcher:
         if self._running.pop(state.key, None):
             state.abort(resumes=resumes)
 
-    def _finish(self, state: RequestState, error: Exception | None, *, aborted: bool = False) -> None:
+    def _finish(self, state: RequestState, error: CodedError | None, *, aborted: bool = False) -> None:
         self.states.remove(state)
         self._on_end(state.plan)
         try:
@@ -216,10 +217,10 @@ class Dispatcher:
         except ValidationError as cause:
             result, error = (
                 Result(id=state.plan.id),
-                error or PipelineError(f"a stage's journal is not tokens: {cause}"),
+                error or PipelineError(f"a stage's journal is not tokens: {cause}", code=ErrorCode.STAGE_FAILED),
             )
         if error:
-            result.finish_reason, result.error = "error", str(error)
+            result.fail(error)
         elif aborted:
-            result.finish_reason = "abort"
+            result.finish_reason, result.ended_by = "abort", None
         state.reader.finish(result, error)

@@ -13,7 +13,7 @@ from ..cluster.placement import Assignment, check_fit, place, place_process
 from ..errors import GraphError, StageError
 from ..graph.graph import Graph
 from ..results import Replica
-from ..stages import ToolCall
+from ..stages import ErrorCode, ToolCall
 from ..transport import messages as m
 from ..transport.endpoint import Endpoint
 from ..transport.messages import DRIVER
@@ -200,7 +200,8 @@ class Replicas:
             if each.assignment.stage == stage
         ]
         if all(replica.death for replica in candidates):
-            raise StageError(stage, str(candidates[0].death) if candidates else f"no longer has a replica {pin}.")
+            cause = str(candidates[0].death) if candidates else f"no longer has a replica {pin}."
+            raise StageError(stage, cause, code=ErrorCode.STAGE_UNAVAILABLE)
         ready = [replica for replica in candidates if replica.takes_work]
         ready = [replica for replica in ready if not replica.process.doomed] or ready
         settled = [replica for replica in candidates if not replica.process.on_trial]

@@ -5,14 +5,16 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from msgspec.structs import asdict
 
 from ..errors import StageError
 from ..graph.graph import REQUEST, Edge, Graph
 from ..results import Result, Span
-from ..stages import Audio, RequestError, Role, Tokens, Words
+from ..stages import Audio, Role, Tokens, Words
+from ..stages.contract import FinishReason
+from ..stages.errors import CodedError
 from ..stages.payloads import join, size
 from ..stages.playback import Playback
 from ..transport import messages as m
@@ -20,6 +22,7 @@ from ..transport.channel import Receiver, Sender
 from ..transport.input_log import InputLogs
 from ..transport.messages import DRIVER
 from ..transport.wire import typed
+from .failures import error_of
 from .outputs import REPEAT, Outputs
 from .replica_state import ReplicaState
 from .request_plan import RequestPlan
@@ -36,7 +39,7 @@ class Reader(Protocol):
     def push(self, output: str, piece: Any, took: Callable[[], None]) -> None:
         """`took` must be called, in the driver's thread, once the caller has the piece."""
 
-    def finish(self, result: Result, error: Exception | None) -> None: ...
+    def finish(self, result: Result, error: CodedError | None) -> None: ...
 
     def take_back(self) -> bool:
         """Forget all that was pushed, unless the caller may have seen some of it."""
@@ -218,12 +221,8 @@ class RequestState:
                 self._send(message.replica, m.Proceed(message.key))
         elif not isinstance(message, m.Failure):
             self._hold(stage, message)
-        elif message.outage:
-            raise StageError(stage, f"got no answer: {message.message}")
-        elif message.traceback is None:
-            raise RequestError(f"{stage}: {message.message}")
         else:
-            raise StageError(stage, f"raised {message.message}\n{message.traceback}")
+            raise error_of(stage, message)
 
     def _hold(self, stage: str, message: m.Data | m.Record | m.Done) -> None:
         """Take a stage's next message, and act on all whose causes are now in the journal."""
@@ -269,13 +268,22 @@ class RequestState:
         if credit := receiver.took():
             self._send(receiver.link.peer, credit)
 
+    def _endings(self) -> list[tuple[str, m.Done]]:
+        """Of the stages that have finished, sources first."""
+        return [(stage, self._attempt.done[stage]) for stage in self.plan.stages if stage in self._attempt.done]
+
+    def failure(self) -> CodedError | None:
+        """That of the first stage that cut its output short."""
+        return next((error_of(stage, done.failure) for stage, done in self._endings() if done.failure), None)
+
     def result(self) -> Result:
         """All but the outputs, which the reader has."""
         result = Result(id=self.plan.id, seed=self.plan.seed, started=self._started)
         result.timings = self._timings | {"total": time.perf_counter() - self._began}
         result.timeline, result.earlier_timeline = self._spans("stopped"), list(self._earlier)
-        for done in (self._attempt.done[stage] for stage in self.plan.stages if stage in self._attempt.done):
-            result.finish_reason = "length" if done.reason == "length" else result.finish_reason
+        for stage, done in self._endings():
+            if done.reason in ("length", "content_filter") and not result.ended_by:
+                result.finish_reason, result.ended_by = cast(FinishReason, done.reason), stage
             result.prompt_tokens = result.prompt_tokens or done.prompt_tokens
             result.reply_tokens = result.reply_tokens or done.reply_tokens
             result.warnings += [warning for warning in done.warnings if warning not in result.warnings]

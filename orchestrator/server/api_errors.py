@@ -10,15 +10,27 @@ from typing import Any
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from ..errors import OverloadedError, PipelineError, RequestTimeout, StageError
-from ..stages import RequestError
-from ..stages.errors import is_context_full
+from ..errors import PipelineError
+from ..stages.errors import CodedError, ErrorCode, redact
 from .caller import given_id
 
 log = logging.getLogger("omni_orchestrate.server")
 
 NOT_AN_OBJECT = "the body must be a JSON object, sent with `Content-Type: application/json`"
 
+_STATUSES = {
+    ErrorCode.INVALID_REQUEST: 400,
+    ErrorCode.CONTEXT_LENGTH_EXCEEDED: 400,
+    ErrorCode.OVERLOADED: 429,
+    ErrorCode.SPEECH_CUT: 500,
+    ErrorCode.STAGE_FAILED: 500,
+    ErrorCode.OUTPUT_FAILED: 500,
+    ErrorCode.STAGE_CRASHED: 503,
+    ErrorCode.STAGE_UNAVAILABLE: 503,
+    ErrorCode.UPSTREAM_FAILED: 503,
+    ErrorCode.UNAVAILABLE: 503,
+    ErrorCode.TIMEOUT: 504,
+}
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _USUAL_HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
@@ -31,16 +43,26 @@ _USUAL_HEADERS = {
 class ApiError(HTTPException):
     """An `HTTPException`, since FastAPI replaces any other that is raised while it reads a body."""
 
-    def __init__(self, message: str, param: str | None = None, *, status: int = 400, code: str | None = None) -> None:
+    def __init__(
+        self,
+        message: str,
+        param: str | None = None,
+        *,
+        status: int = 400,
+        code: str | None = None,
+        stage: str | None = None,
+    ) -> None:
         super().__init__(status, message)
-        self.param, self.status, self.code = param, status, code
+        self.param, self.status, self.stage = param, status, stage
+        self.code = code or (ErrorCode.INVALID_REQUEST if status < 500 else None)
 
     def __str__(self) -> str:
         return self.detail
 
     def body(self) -> dict[str, Any]:
         kind = _TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
-        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+        fields = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
+        return {"error": fields | ({"stage": self.stage} if self.stage else {})}
 
     def response(self, headers: Mapping[str, str] | None = None) -> Response:
         # Escaped to ASCII, because a message may quote half of a surrogate pair.
@@ -50,41 +72,26 @@ class ApiError(HTTPException):
 
 
 def explain(error: BaseException) -> ApiError:
-    match error:
-        case ApiError():
-            return error
-        case RequestError():
-            return ApiError(str(error), code="context_length_exceeded" if is_context_full(error) else None)
-        case OverloadedError():
-            return ApiError(str(error), status=429, code="overloaded")
-        case RequestTimeout():
-            return ApiError(str(error), status=504, code="timeout")
-        case StageError() if _headline(error) != str(error):
-            return ApiError(f"{_headline(error)}. The server's log has the traceback.", status=500, code="stage_failed")
-        case PipelineError():
-            return ApiError(str(error).partition("\n")[0], status=503, code="unavailable")
-    return ApiError(f"the server raised {type(error).__name__}. Its log has the traceback.", status=500)
+    if isinstance(error, ApiError):
+        return error
+    if not isinstance(error, CodedError):
+        message = f"the server raised {type(error).__name__}. Its log has the traceback."
+        return ApiError(message, status=500, code="internal_error")
+    message = str(error)
+    if isinstance(error, PipelineError):
+        message, _, frames = error.redacted.partition("\n")
+        message += ". The server's log has the traceback." if frames else ""
+    return ApiError(message, error.param, status=_STATUSES[error.code], code=error.code, stage=error.stage)
 
 
 def log_failure(id: str | None, error: BaseException, *, with_prompts: bool) -> None:
-    about = {"request_id": id, "stage": error.stage if isinstance(error, StageError) else None}
-    log.error("failed: %s", _for_the_log(error, with_prompts=with_prompts), extra=about)
-
-
-def _for_the_log(error: BaseException, *, with_prompts: bool) -> str:
-    whole = str(error) if isinstance(error, PipelineError) else "".join(traceback.format_exception(error))
-    if with_prompts:
-        return whole
-    frames = re.findall(r'^  File ".*", line \d+, in .*$', whole, re.MULTILINE)
-    advice = ["  (--log-prompts adds the exception's message, which may quote a prompt)"] if frames else []
-    return "\n".join([_headline(error), *frames, *advice])
-
-
-def _headline(error: BaseException) -> str:
-    """Without an exception's own message, which may quote the prompt of any request in the batch."""
-    if not isinstance(error, PipelineError):
-        return type(error).__name__
-    return re.sub(r"( raised \w+):.*|\n.*", lambda match: match[1] or "", str(error), count=1, flags=re.DOTALL)
+    if isinstance(error, PipelineError):
+        whole, redacted = str(error), error.redacted
+    else:
+        whole, redacted = "".join(traceback.format_exception(error)), redact(error)
+    advice = "\n  (--log-prompts adds the exception's message, which may quote a prompt)" if "\n" in redacted else ""
+    about = {"request_id": id, "stage": error.stage if isinstance(error, CodedError) else None}
+    log.error("failed: %s", whole if with_prompts else redacted + advice, extra=about)
 
 
 def invalid_body(errors: Sequence[Mapping[str, Any]]) -> ApiError:

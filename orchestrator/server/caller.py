@@ -9,6 +9,7 @@ from starlette.datastructures import Headers
 _ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:=+@-]{0,127}")
 
 headers: ContextVar[Headers | None] = ContextVar("headers", default=None)
+has_key: ContextVar[bool] = ContextVar("has_key", default=False)  # on a route that needs none
 
 
 def new_id() -> str:

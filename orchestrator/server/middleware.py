@@ -27,11 +27,14 @@ class ApiMiddleware:
         self._limit, self._too_large = mib << 20, f"the body is larger than {mib} MiB, the graph's `serve.body_mib`"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan" or (
-            scope["type"] == "http" and (scope["path"] in PUBLIC or scope["path"].startswith("/page/"))
-        ):
+        if scope["type"] == "lifespan":
             return await self._app(scope, receive, send)
         request = HTTPConnection(scope)
+        if scope["type"] == "http" and (scope["path"] in PUBLIC or scope["path"].startswith("/page/")):
+            caller.has_key.set(
+                _has_key(request, self._key) or bool(self._admin_key and _has_key(request, self._admin_key))
+            )
+            return await self._app(scope, receive, send)
         caller.headers.set(request.headers)
         if refusal := self._refusal(request):
             return await refusal.response()(scope, receive, send)
@@ -59,7 +62,7 @@ class ApiMiddleware:
     def _refusal(self, request: HTTPConnection) -> ApiError | None:
         is_admin = self._admin_key and request.scope["path"].startswith("/admin/")
         key, name = (self._admin_key, "admin") if is_admin else (self._key, "API")
-        if key and not any(secrets.compare_digest(given.strip().encode(), key.encode()) for given in _keys(request)):
+        if not _has_key(request, key):
             message = f"the {name} key is missing or wrong. Send it as `Authorization: Bearer KEY`."
             return ApiError(message, status=401, code="invalid_api_key")
         if not self._allows_origin(request):
@@ -79,6 +82,11 @@ class ApiMiddleware:
         ours = [headers.get(name, "").lower() for name in ("host", "x-forwarded-host")]
         host = origin.lower().partition("://")[2]
         return bool(host and host in ours) or origin in self._service.capabilities.graph.serve.cors_origins
+
+
+def _has_key(request: HTTPConnection, key: str | None) -> bool:
+    """True also if no key is needed."""
+    return not key or any(secrets.compare_digest(given.strip().encode(), key.encode()) for given in _keys(request))
 
 
 def _keys(request: HTTPConnection) -> Iterator[str]:

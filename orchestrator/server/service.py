@@ -120,6 +120,8 @@ class Service:
             "id": result.id,
             "started": result.started,
             "finish_reason": result.finish_reason,
+            "error_code": result.error_code,
+            "ended_by": result.ended_by,
             "seed": result.seed,
             "timings": result.timings,
             "warnings": result.warnings,

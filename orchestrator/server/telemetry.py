@@ -48,6 +48,8 @@ class Telemetry:
             "omni.finish_reason": result.finish_reason,
             "omni.audio_seconds": audio_seconds,
         }
+        ending = {"error.type": result.error_code, "omni.ended_by": result.ended_by}
+        attributes |= {name: str(value) for name, value in ending.items() if value}
         parent = TraceContextTextMapPropagator().extract(headers)
         whole = self._tracer.start_span("request", parent, SpanKind.SERVER, attributes, start_time=at(0))
         for name, seconds in result.timings.items():

@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from ..stages import Audio, Embedding, Frames, Job, RequestError, Scores, Stage, Tokens, Words
+from ..stages.contract import Finished
 from ..stages.errors import suggest
 from ..stages.payloads import DIVISIBLE, size
 from ..transport import messages as m
@@ -19,6 +20,7 @@ from ..transport.endpoint import Endpoint
 from ..transport.input_log import END, InputLogs
 from ..transport.messages import DRIVER
 from ..transport.wire import typed
+from .failures import failure_report
 from .input_replay import ENDED, InputReplay
 
 _BY_NAME = {kind.__name__: kind for kind in DIVISIBLE if kind is not str}
@@ -160,7 +162,7 @@ class JobChannels:
         self._ended.add(port)
         self._update_pause()
 
-    def finish(self, reason: str) -> m.Done:
+    def finish(self, ending: Finished) -> m.Done:
         """End every channel. Returns the report for the driver."""
         self.end(None)
         for receiver in self._receivers.values():
@@ -168,7 +170,9 @@ class JobChannels:
                 self._send(receiver.link.peer, receiver.detach())
         times = (self._began, self._first_output or time.time(), time.time())
         read, made = (count and int(count) for count in (self.job.prompt_tokens, self.job.reply_tokens))
-        return m.Done(self.key, self._replica, reason, times, read, [*map(str, self.job.warnings)], made)
+        failure = ending.failure and failure_report(self.key, self._replica, ending.failure)
+        warnings = [*map(str, self.job.warnings)]
+        return m.Done(self.key, self._replica, str(ending.reason), times, read, warnings, made, failure)
 
     def _news(self, edge: int | None) -> m.Seen:
         return self._logs.news(self._logs_sent[edge])

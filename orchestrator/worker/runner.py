@@ -225,8 +225,8 @@ class StageRunner:
                 channels.end(port)
             case Recorded(entry):
                 channels.record(entry)
-            case Finished(reason):
-                self._close(channels, channels.finish(str(reason)))
+            case Finished():
+                self._close(channels, channels.finish(action))
             case Failed():
                 self._close(channels, failure_report(channels.key, self._replica, action))
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..contract import Gauges
-from ..errors import RequestError, SetupError
+from ..errors import ErrorCode, RequestError, SetupError
 from ..options import EngineOptions
 from ..payloads import Probe
 from . import memory
@@ -65,7 +65,8 @@ class Engine(Generic[S]):
             more = f" and `{name}` is {asked}" if asked and room > 0 else ""
             raise RequestError(
                 f"the prompt takes {input_length} positions{more}, but only {self.context} fit: the least of the "
-                "model's context, the stage's `context`, and its cache (`memory_gib` or `cache_tokens`)"
+                "model's context, the stage's `context`, and its cache (`memory_gib` or `cache_tokens`)",
+                code=ErrorCode.CONTEXT_LENGTH_EXCEEDED,
             )
         return asked or room
 

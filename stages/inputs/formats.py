@@ -41,7 +41,7 @@ def blame_field(media: Media, choices: tuple[str, ...]) -> Iterator[None]:
     try:
         yield
     except BadFile as fault:
-        raise RequestError(f"`{media.field}` {fault}. Formats: {', '.join(choices)}.") from None
+        raise RequestError(f"`{media.field}` {fault}. Formats: {', '.join(choices)}.", param=media.field) from None
 
 
 def identify(data: bytes, label: str | None, choices: tuple[str, ...]) -> str:

@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Struct
 
 from ..contract import FinishReason, Job
-from ..errors import CONTEXT_FULL, Outage, RequestError
+from ..errors import ErrorCode, Outage, RequestError
 from ..inputs.formats import PICTURES, SOUNDS, blame_field, identify
 from ..inputs.messages import Media, Turn
 from ..inputs.tools import read_tools
@@ -26,6 +26,7 @@ _ERROR_BYTES = 2048
 _ENDS_SENTENCE = re.compile(r"[^\W\d_][.!?]$")
 _ABOUT_CONTEXT = re.compile(r"context[_ ](length|size|window)|maximum model length", re.IGNORECASE)
 _REFUSES_REQUEST = (400, 413, 422)
+_REASONS: dict[str, FinishReason] = {"length": "length", "content_filter": "content_filter"}
 _UNSENT = ("ignore_eos", "lora", "stop_token_ids", "logprobs")
 
 
@@ -40,10 +41,7 @@ class Ending(Struct, tag=True):
     warnings: list[str] = []
     prompt_tokens: int | None = None
     reply_tokens: int | None = None
-
-    @classmethod
-    def cut(cls, warning: str) -> "Ending":
-        return cls("length", [warning])
+    failure: tuple[ErrorCode, str] | None = None  # the reply broke off
 
 
 Entry = str | Call | Ending | None  # None ends a spoken reply's text
@@ -180,7 +178,10 @@ class ChatClient:
         message = f"its `base_url` answered {response.status_code}: {self._quoted(said)}"
         if response.status_code not in _REFUSES_REQUEST:
             return Outage(message)
-        return RequestError(f"{CONTEXT_FULL}: {message}" if _ABOUT_CONTEXT.search(said) else message)
+        if _ABOUT_CONTEXT.search(said):
+            too_long = f"the prompt is longer than the model's context: {message}"
+            return RequestError(too_long, code=ErrorCode.CONTEXT_LENGTH_EXCEEDED)
+        return RequestError(message)
 
     def _quoted(self, text: str) -> str:
         return " ".join((text.replace(self._key, "KEY") if self._key else text).split())[:500]
@@ -207,7 +208,7 @@ class _Answer:
                 self._add(call)
             if choice.finish_reason:
                 self._finished = True
-                self._ending.reason = "length" if choice.finish_reason in ("length", "content_filter") else "stop"
+                self._ending.reason = _REASONS.get(choice.finish_reason, "stop")
 
     def pause(self) -> Iterator[Entry]:
         """A voice holds the last word of a sentence until a space follows it."""

@@ -11,14 +11,14 @@ from cachetools import TTLCache
 
 from ..background import END, WAIT, Background, Pump
 from ..contract import Job, Setup
-from ..errors import Outage, RequestError, SetupError
+from ..errors import CodedError, ErrorCode, Outage, RequestError, SetupError
 from ..payloads import ToolCall, Transcripts
 from .chat_client import ChatClient, Ending, Entry, chat_body
 from .stage import Thinker
 from .tool_calls import call_id
 
 _KEPT, _KEPT_SECONDS = 1024, 600  # replies whose requests wait for another stage to restart
-_CRASHED = "the reply was cut short, because the thinker crashed. It was not asked for again."
+_CRASHED = ErrorCode.STAGE_CRASHED, "the reply was cut short, because the thinker crashed. It was not asked for again."
 
 
 @dataclass(eq=False)
@@ -114,7 +114,9 @@ class RemoteThinker(Thinker):
         if kept and kept.entries[: len(journal)] == journal:
             reply = _Reply(kept.pump, kept.entries, key)
         elif journal:  # another answer would not go on from these words
-            reply = _Reply(None, journal if isinstance(journal[-1], Ending) else [*journal, Ending.cut(_CRASHED)], key)
+            reply = _Reply(
+                None, journal if isinstance(journal[-1], Ending) else [*journal, Ending(failure=_CRASHED)], key
+            )
         else:
             entries = self._client.stream(body, spoken="text" in job.spoken)
             reply = _Reply(Pump(self._background, entries, self._wake, ahead=True), [], key)
@@ -129,7 +131,7 @@ class RemoteThinker(Thinker):
         except (Outage, RequestError) as error:
             if not reply.entries:
                 raise
-            reply.entries.append(Ending.cut(f"the reply was cut short: {error}"))
+            reply.entries.append(Ending(failure=(ErrorCode.UPSTREAM_FAILED, f"the reply was cut short: {error}")))
         new, reply.recorded = reply.entries[reply.recorded :], len(reply.entries)
         for entry in new:
             job.record(entry)
@@ -141,7 +143,10 @@ class RemoteThinker(Thinker):
         if isinstance(entry, Ending):
             job.prompt_tokens, job.reply_tokens = entry.prompt_tokens, entry.reply_tokens
             job.warnings += entry.warnings
-            job.finish(entry.reason)
+            if entry.failure:
+                job.cut_short(CodedError(entry.failure[1], code=entry.failure[0]))
+            else:
+                job.finish(entry.reason)
         elif isinstance(entry, str):
             job.emit("text", entry)
         elif entry is None:  # a call has begun, so a talker need not wait for more

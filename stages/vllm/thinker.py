@@ -10,7 +10,7 @@ from vllm.config import StructuredOutputsConfig
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 
 from ..contract import Gauges, Job, Setup
-from ..errors import RequestError, SetupError
+from ..errors import ErrorCode, RequestError, SetupError
 from ..layers.config import stretched_context
 from ..loading.checkpoint import Checkpoint, Weights
 from ..loading.tokenizer import Tokenizer
@@ -225,7 +225,8 @@ class VllmThinker(BaseThinker):
             more = f" and `max_tokens` is {asked}" if asked and room > 0 else ""
             raise RequestError(
                 f"the prompt takes {length} positions{more}, but only {context} fit: the least of the model's "
-                "context, the stage's `context`, and its cache (`memory_gib`)"
+                "context, the stage's `context`, and its cache (`memory_gib`)",
+                code=ErrorCode.CONTEXT_LENGTH_EXCEEDED,
             )
         return asked or room
 

@@ -49,7 +49,7 @@ def response_json(response: Response, conversation_id: str) -> dict[str, Any]:
     details: dict[str, Any] | None = None
     if response.error:
         failure = explain(response.error).body()["error"]
-        details = {"type": "failed", "error": {key: failure[key] for key in ("type", "code", "message")}}
+        details = {"type": "failed", "error": failure}
     elif response.reason:
         details = {"type": response.status, "reason": response.reason}
     result = response.result

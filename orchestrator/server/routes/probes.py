@@ -4,7 +4,10 @@ from dataclasses import asdict
 
 from starlette.responses import JSONResponse
 
+from .. import caller
 from ..service import Service
+
+_PUBLIC_FIELDS = ("stage", "index", "state", "restarts")  # of a replica
 
 
 async def health(service: Service) -> JSONResponse:
@@ -26,5 +29,8 @@ async def ready(service: Service) -> JSONResponse:
     replicas = await service.replicas()
     working = {replica.stage for replica in replicas if replica.state == "ready"}
     missing = [stage for stage in service.capabilities.graph.nodes if stage not in working]
-    body = {"ready": not missing, "waiting_for": missing, "replicas": [asdict(replica) for replica in replicas]}
+    shown = [asdict(replica) for replica in replicas]
+    if not caller.has_key.get():
+        shown = [{field: replica[field] for field in _PUBLIC_FIELDS} for replica in shown]
+    body = {"ready": not missing, "waiting_for": missing, "replicas": shown}
     return JSONResponse(body, 503 if missing else 200)

@@ -300,7 +300,7 @@ async def test_a_bad_event_or_a_failed_answer_costs_nothing_else(server, upstrea
         assert await call.update() == call.session
         upstream.answer = lambda body: (500, {})
         await call.write("Hi")
-        assert (await call.next("response.done"))["response"]["status_details"]["error"]["code"] == "unavailable"
+        assert (await call.next("response.done"))["response"]["status_details"]["error"]["code"] == "stage_crashed"
         upstream.says("Well", threading.Event())
         for _ in range(2):
             await call.send("response.create")

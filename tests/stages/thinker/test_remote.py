@@ -22,7 +22,6 @@ from support.upstream import CUT, TOOLS, Upstream, call_delta, weather_call
 from omni_orchestrate import GraphError, Pipeline, RequestError, StageError
 from omni_orchestrate.graph.graph import Graph
 from omni_orchestrate.stages import ToolCall
-from omni_orchestrate.stages.errors import is_context_full
 from omni_orchestrate.stages.thinker.chat_client import REPLY_CHARACTERS
 
 KEY = "sk-very-secret"
@@ -119,9 +118,10 @@ def test_an_abort_reaches_the_server(pipeline, upstream):
 @pytest.mark.parametrize("rest", [[CUT], ["x" * (REPLY_CHARACTERS // 2)] * 2], ids=["broken", "endless"])
 def test_a_reply_that_is_cut_ends_there_and_says_so(pipeline, upstream, rest):
     upstream.says("It is", *rest)
-    result = pipeline.generate("Hi")
-    assert (result.text.rstrip("x"), result.finish_reason, len(upstream.asked)) == ("It is", "length", 1)
-    assert "cut short" in result.warnings[0] and len(result.text) < REPLY_CHARACTERS
+    (result,) = pipeline.generate_many(["Hi"])
+    assert (result.text.rstrip("x"), result.finish_reason, len(upstream.asked)) == ("It is", "error", 1)
+    assert (result.error_code, result.ended_by) == ("upstream_failed", "thinker")
+    assert "cut short" in result.error and len(result.text) < REPLY_CHARACTERS
 
 
 def test_an_outage_restarts_nothing_and_shows_no_key(pipeline, upstream):
@@ -135,7 +135,7 @@ def test_an_outage_restarts_nothing_and_shows_no_key(pipeline, upstream):
     with pytest.raises(RequestError) as refusal:
         pipeline.generate("Hi")
     upstream.says("Back.")
-    assert is_context_full(refusal.value) and pipeline.generate("Hi").text == "Back."
+    assert refusal.value.code == "context_length_exceeded" and pipeline.generate("Hi").text == "Back."
     assert replica(pipeline, "thinker").pid == before
 
 
@@ -155,8 +155,10 @@ def test_its_own_crash_keeps_what_was_read_ahead_and_never_splices_two_answers(p
     stream = pipeline.stream("Hi")
     until(lambda: any(len(state._journals["thinker"]) == 300 for state in list(pipeline._driver.dispatcher.states)))
     os.kill(replica(pipeline, "thinker").pid, signal.SIGKILL)
-    assert (read_until(stream, None), len(upstream.asked)) == ("".join(words) + "|", 1)
-    assert stream.result.finish_reason == "length" and "crashed" in stream.result.warnings[0]
+    assert (read_until(stream, "|"), len(upstream.asked)) == ("".join(words) + "|", 1)
+    with pytest.raises(StageError, match="crashed"):
+        list(stream)
+    assert stream.result.error_code == "stage_crashed"
 
 
 def test_a_silent_or_absent_server_times_out_or_is_named(cluster, tmp_path):
