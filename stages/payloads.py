@@ -76,12 +76,15 @@ class Transcripts(Struct, frozen=True):
     texts: list[str]
 
 
-class Word(Struct, frozen=True):
+class Word(Struct, frozen=True, omit_defaults=True):
     """A word as it was written, and when it is said, in seconds from the start of the audio."""
 
     text: str
     start: float
     end: float
+    # Where it stands in the text that was read aloud, as in a slice. None for a word that a listener heard.
+    text_start: int | None = None
+    text_end: int | None = None
 
 
 class Words(Struct, frozen=True):

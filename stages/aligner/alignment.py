@@ -23,6 +23,7 @@ _SKIP_COST = 8  # of each letter that is left over when the sound ends
 class Spelled(NamedTuple):
     written: str
     letters: list[int]
+    span: tuple[int, int] = (0, 0)  # in the text
 
 
 def best_path(scores: Array, letters: list[int], blank: int, skip_cost: float) -> Array:
@@ -97,7 +98,8 @@ class Alignment:
             used = stop
             self.letters -= len(self.words.popleft().letters) + 1
             if word.written:
-                settled.append(Word(word.written, round(start * FRAME / RATE, 3), round(self._end * FRAME / RATE, 3)))
+                times = round(start * FRAME / RATE, 3), round(self._end * FRAME / RATE, 3)
+                settled.append(Word(word.written, *times, *word.span))
         used = max(used, frames - _MOST_PENDING)
         self._scores, self._first = self._scores[used:], self._first + used
         return settled

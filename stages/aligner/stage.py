@@ -111,7 +111,7 @@ class Aligner(TextJobs):
         if alignment.letters < alignment.letters_needed and not intake.is_read:
             for word in intake.read():
                 if letters := self._model.spell(word.text):
-                    alignment.add_word(Spelled(word.written, letters))
+                    alignment.add_word(Spelled(word.written, letters, word.span))
             return intake.has_work or intake.is_read or alignment.letters >= alignment.letters_needed
         if words := alignment.settle(last=sound.ended and not sound.has_window):
             job.emit("words", Words(words))

@@ -119,4 +119,6 @@ def _parts(word: Word) -> Iterator[Word]:
     for part in _PART.finditer(word.text):
         start, stop = (len(word.written) * at // len(word.text) for at in (max(part.start() - 1, 0), part.end()))
         mark = word.mark if part.end() == len(word.text) else ""
-        yield Word(part[0].rstrip(","), mark, written=word.written[start:stop])
+        first, last = word.span
+        span = (first + start, first + stop) if last - first == len(word.written) else word.span
+        yield Word(part[0].rstrip(","), mark, written=word.written[start:stop], span=span)

@@ -5,6 +5,8 @@ why the result cannot depend on where the pieces were cut.
 """
 
 import re
+from array import array
+from bisect import bisect_right
 from collections.abc import Container, Iterable, Iterator, Sequence
 
 from .lexicon import Lexicon
@@ -14,7 +16,7 @@ from .punctuation import part_marks
 from .ssml import OPENING, Ssml
 from .tags import Tags
 from .wording import Wording, with_s
-from .words import SENTENCE_ENDS, STOP, Token, Word
+from .words import SENTENCE_ENDS, STOP, Span, Stretch, Token, Word
 
 # A longer run without a space is taken in parts, which bounds the work of every pattern that sees a word.
 MAX_WORD = 200
@@ -49,7 +51,10 @@ class Reader:
         self._opening = "" if ssml and normalize else None  # the text so far, while it may yet be SSML
         self._ssml: Ssml | None = None
         self._element: Token | None = None  # SSML's, until the punctuation after it is known
-        self._partial = ""
+        self._partial = ""  # a word that may not be whole yet
+        self._partial_spans: list[Span] = []  # of each of its characters
+        self._kept = 0  # characters that were not deleted as unspeakable. Spans count only those, until `_placed`.
+        self._deleted = array("q")  # for each of the others, the kept ones before it
         self._warnings: dict[str, dict[str, None]] = {}
 
     @property
@@ -64,13 +69,24 @@ class Reader:
                 ssml.feed(whole[start : start + 4096], last=start + 4096 >= len(whole))
 
     def feed(self, piece: str) -> list[Word]:
-        return list(self._read(_UNSPEAKABLE.sub("", piece), last=False))
+        self._deleted.extend(self._kept + found.start() - n for n, found in enumerate(_UNSPEAKABLE.finditer(piece)))
+        self._kept += len(piece := _UNSPEAKABLE.sub("", piece))
+        return [self._placed(word) for word in self._read(piece, last=False)]
 
     def end(self) -> list[Word]:
-        words = [*self._read("", last=True), *self._scan("\n\n"), *self._say([STOP])]
+        words = [*self._read("", last=True), *self._scan(Stretch("\n\n")), *self._say([STOP])]
         if self._tags.hidden_until:
             self._warn("the end of the text was left out, for want of the closing tag", self._tags.hidden_until)
-        return words
+        return [self._placed(word) for word in words]
+
+    def _placed(self, word: Word) -> Word:
+        """With its span in the text as it was fed."""
+        if not (self._deleted and word.written):
+            return word
+        start, end = word.span
+        return word._replace(
+            span=(start + bisect_right(self._deleted, start), end + bisect_right(self._deleted, end - 1))
+        )
 
     def _left_out(self, letters: str) -> None:
         self._warn("the voice cannot read this script, so it left out", repr(letters[:20]))
@@ -86,51 +102,67 @@ class Reader:
                 self._opening = piece
                 return
             self._ssml = Ssml(self._locale, self._alphabet, self._warn) if opening else None
-        found: Iterable[str | Token] = [piece]
+        found: Iterable[Stretch | Token] = [Stretch(piece, (self._kept - len(piece), self._kept))]
         if self._normalize:
             found = self._ssml.feed(piece, last=last) if self._ssml else self._tags.feed(piece, last=last)
         for item in found:
-            yield from self._scan(item if isinstance(item, str) else " ")
+            yield from self._scan(item if isinstance(item, Stretch) else Stretch(" "))
             if isinstance(item, Token) and item.text:
                 self._element = item if item.said else item._replace(said=self._wording.alone(item.text))
             elif isinstance(item, Token):
                 yield from self._say([item._replace(said=item.said or "")])
 
-    def _scan(self, piece: str) -> Iterator[Word]:
-        text, self._partial = self._partial + piece, ""
+    def _scan(self, stretch: Stretch) -> Iterator[Word]:
+        text, spans = self._partial + stretch.text, self._partial_spans + stretch.spans
+        self._partial, self._partial_spans = "", []
         for run in _RUNS.finditer(text):
             following = text[run.end() : run.end() + 1]
+            own = spans[run.start() : run.end()]
+            span = (own[0][0], own[-1][1])
             # Matches the start of a word alone, so a partial word and the whole one have the same effect.
             if _LONG_NUMBER.match(run[0]):
                 yield DELAY
             if run["space"]:
-                yield from self._say(self._close_element(""))
+                yield from self._say(self._close_element("", span))
                 for _ in range(run[0].count("\n")):
                     yield from self._say(self._markup.newline())
             elif not following:
-                self._partial = run[0]
+                self._partial, self._partial_spans = run[0], own
             elif not self._normalize:
-                yield _as_written(run[0])
+                yield _as_written(run[0])._replace(span=span)
             elif self._ssml:
-                yield from self._say(self._close_element(run[0]))
+                yield from self._say(self._close_element(run[0], span))
             else:
-                yield from self._say(self._markup.word(run[0], following))
+                yield from self._say(_with_spans(self._markup.word(run[0], following), run[0], own))
 
-    def _close_element(self, rest: str) -> Iterator[Token]:
+    def _close_element(self, rest: str, span: Span) -> Iterator[Token]:
         """`rest` is a run of SSML's text, which may be the punctuation or the 's of the element before it."""
         element, self._element = self._element, None
         after = part_marks(Token(f"x{rest}"))
         if element and after.text in ("x", "x's"):
             said = with_s(element.said) if element.said and after.text == "x's" else element.said
+            if rest:
+                element = element._replace(span=(element.span[0] if element.written else span[0], span[1]))
             yield element._replace(said=said, mark=after.mark, written=element.written + rest)
             return
         if element:
             yield element
         if rest:
-            yield Token(rest, written=rest)
+            yield Token(rest, written=rest, span=span)
 
     def _say(self, tokens: Iterable[Token]) -> Iterator[Word]:
         return (word for token in tokens for word in self._wording.add(token) if word != DELAY)
+
+
+def _with_spans(tokens: Iterable[Token], run: str, spans: list[Span]) -> Iterator[Token]:
+    """The tokens that were made of `run`, each with its part of the run's `spans`."""
+    end = 0
+    for token in tokens:
+        if token.written:
+            found = run.find(token.written, end)
+            start, end = (found, found + len(token.written)) if found >= 0 else (min(end, len(run) - 1), len(run))
+            token = token._replace(span=(spans[start][0], spans[end - 1][1]))
+        yield token
 
 
 def _as_written(run: str) -> Word:

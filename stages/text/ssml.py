@@ -11,7 +11,7 @@ from ..errors import RequestError
 from .english.say_as import say_as
 from .lexicon import as_phonemes
 from .locales import VoiceLocale
-from .words import STOP, Token
+from .words import STOP, Span, Stretch, Token
 
 OPENING = regex.compile(r"\s{0,200}+(?:<\?xml\s[^<>]{0,200}>\s{0,200}+)?<speak[\s>/]", regex.IGNORECASE)
 
@@ -31,15 +31,22 @@ class Ssml:
         self._parser = parser = expat.ParserCreate("utf-8")
         parser.StartElementHandler, parser.EndElementHandler = self._start, self._end
         parser.CharacterDataHandler = self._text
-        self._found: list[str | Token] = []
+        parser.StartCdataSectionHandler = parser.EndCdataSectionHandler = self._toggle_cdata
+        self._found: list[Stretch | Token] = []
         self._open: tuple[str, dict[str, str], str] | None = None  # the element being gathered, and its place
         self._content = self._indent = ""
-        self._fed = 0
+        self._content_span: Span | None = None
+        self._in_cdata = False
+        self._fed = 0  # bytes
+        self._unparsed = bytearray()  # the last of those
+        self._parsed = 0  # characters before them
 
-    def feed(self, piece: str, *, last: bool = False) -> list[str | Token]:
+    def feed(self, piece: str, *, last: bool = False) -> list[Stretch | Token]:
         if not self._fed:  # XML allows nothing before its declaration
             self._indent, piece = piece[: len(piece) - len(piece.lstrip())], piece.lstrip()
+            self._parsed += len(self._indent)
         data = piece.encode()
+        self._unparsed += data
         self._fed += len(data)
         try:
             self._parser.Parse(data, last)
@@ -52,8 +59,18 @@ class Ssml:
             self._refuse(cause, self._place())
         if self._fed - self._parser.CurrentByteIndex > 2 * _LONGEST_TAG:
             self._refuse(f"a tag is longer than {_LONGEST_TAG} bytes", self._place())
+        self._advance()
         found, self._found = self._found, []
         return found
+
+    def _advance(self) -> None:
+        """Count the characters up to the parser's place, which it gives in bytes."""
+        count = max(self._parser.CurrentByteIndex - (self._fed - len(self._unparsed)), 0)
+        self._parsed += len(self._unparsed[:count].decode())
+        del self._unparsed[:count]
+
+    def _toggle_cdata(self) -> None:
+        self._in_cdata = not self._in_cdata
 
     def _place(self) -> str:
         line, column = self._parser.CurrentLineNumber, self._parser.CurrentColumnNumber + 1
@@ -71,6 +88,7 @@ class Ssml:
             if not 0 < len(attributes.get(_NEEDS[name], "").strip()) <= _LONGEST_CONTENT:
                 self._refuse(f"<{name}> needs `{_NEEDS[name]}`, of 1 to {_LONGEST_CONTENT} characters", self._place())
             self._open, self._content = (name, attributes, self._place()), ""
+            self._content_span = None
         elif name == "break":
             if seconds := self._seconds(attributes):
                 self._found.append(Token(mark=",", pause=seconds))
@@ -90,9 +108,15 @@ class Ssml:
         return seconds
 
     def _text(self, text: str) -> None:
+        self._advance()
+        is_entity = self._unparsed.startswith(b"&") and not self._in_cdata
+        start, end = self._parsed, self._parsed + (self._unparsed.index(b";") + 1 if is_entity else len(text))
         if not self._open:
-            self._found.append(re.sub(r"\s", " ", text))  # its lines are only layout
+            self._found.append(Stretch(re.sub(r"\s", " ", text), (start, end)))  # its lines are only layout
             return
+        if text.strip():
+            start = self._content_span[0] if self._content_span else start + len(text) - len(text.lstrip())
+            self._content_span = (start, end - len(text) + len(text.rstrip()))
         self._content = re.sub(r"\s+", " ", self._content + text)
         if len(self._content) > _LONGEST_CONTENT + 2:
             self._refuse(f"<{self._open[0]}> holds more than {_LONGEST_CONTENT} characters", self._open[2])
@@ -103,11 +127,12 @@ class Ssml:
         if self._open:
             (name, attributes, place), self._open = self._open, None
             try:
-                self._found.append(self._read(name, attributes, self._content.strip()))
+                found = self._read(name, attributes, self._content.strip())
+                self._found.append(found._replace(span=self._content_span or (0, 0)))
             except ValueError as error:
                 self._refuse(str(error), place)
 
-    def _read(self, name: str, attributes: dict[str, str], content: str) -> str | Token:
+    def _read(self, name: str, attributes: dict[str, str], content: str) -> Stretch | Token:
         if name == "sub":
             return Token(attributes["alias"], written=content)
         if name == "phoneme" and attributes.get("alphabet", "ipa").lower() != "ipa":
@@ -118,4 +143,4 @@ class Ssml:
             said = say_as(attributes["interpret-as"], attributes.get("format", ""), content, self._locale)
             return Token(content, written=content, said=said)
         self._warn("these SSML elements have no effect, though their text is read", f"<{name}>")
-        return content
+        return Stretch(content)

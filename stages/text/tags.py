@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator
 
 import regex
 
+from .words import Stretch
+
 _LONGEST = 8192  # characters of a tag. What is longer is text.
 _HIDDEN = {"think", "thinking", "script", "style"}
 _BLOCKS = "p|div|ul|ol|li|dl|dt|dd|h[1-6]|hr|tr|table|blockquote|section|article|header|footer|title|summary|figcaption"
@@ -29,10 +31,12 @@ class Tags:
         """`in_code` is asked at each tag, once all the text before it has been taken."""
         self._in_code = in_code
         self._held = self._last = ""
+        self._fed = 0  # characters
         self.hidden_until = ""  # the tag that will end what is being left out
 
-    def feed(self, piece: str, *, last: bool = False) -> Iterator[str]:
-        text, at = self._held + piece, 0
+    def feed(self, piece: str, *, last: bool = False) -> Iterator[Stretch]:
+        text, at, base = self._held + piece, 0, self._fed - len(self._held)
+        self._fed += len(piece)
         self._held = ""
         while at < len(text):
             if self.hidden_until:
@@ -40,7 +44,7 @@ class Tags:
                     self._held = text[max(at, len(text) - len(self.hidden_until)) :]
                     return
                 at, self.hidden_until = end.end(), ""
-                yield " "
+                yield Stretch(" ")
                 continue
             stop = text.find("<", at) % (len(text) + 1)
             if stop == at:
@@ -50,11 +54,11 @@ class Tags:
                     return
                 if tag and not tag.partial:
                     at = tag.end()
-                    yield self._in_place_of(tag)
+                    yield Stretch(self._in_place_of(tag), (base + tag.start(), base + at))
                     continue
                 stop += 1
             self._last = text[stop - 1]
-            yield text[at:stop]
+            yield Stretch(text[at:stop], (base + at, base + stop))
             at = stop
 
     def _in_place_of(self, tag: regex.Match[str]) -> str:

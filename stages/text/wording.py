@@ -40,7 +40,7 @@ class Wording:
             if token.opens and not said.more:
                 yield Word("", ",")
             text = said.text if token.said is not None else sayable(said.text)
-            yield Word(text, mark, token.binds or said.binds, token.written, token.pause)
+            yield Word(text, mark, token.binds or said.binds, token.written, token.pause, token.span)
 
     def _prepare(self, token: Token) -> Token:
         if token.said is not None:

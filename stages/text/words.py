@@ -4,6 +4,25 @@ from typing import NamedTuple
 
 SENTENCE_ENDS = (".", "!", "?")
 
+Span = tuple[int, int]  # where something starts and ends in the whole text, as in a slice
+
+
+class Stretch(NamedTuple):
+    """Consecutive characters that are left when the tags are taken out."""
+
+    text: str
+    span: Span = (0, 0)  # of another length than `text` where that replaces something, such as an entity
+
+    @property
+    def spans(self) -> list[Span]:
+        """Of each character."""
+        start, end = self.span
+        return (
+            [(at, at + 1) for at in range(start, end)]
+            if end - start == len(self.text)
+            else [self.span] * len(self.text)
+        )
+
 
 class Token(NamedTuple):
     """A written word without its markup. One with no text is a pause that the layout implies."""
@@ -16,6 +35,7 @@ class Token(NamedTuple):
     said: str | None = None  # how to say it, where no rule has a say
     binds: bool = False
     pause: float | None = None
+    span: Span = (0, 0)  # of `written`
 
 
 class Word(NamedTuple):
@@ -24,6 +44,7 @@ class Word(NamedTuple):
     binds: bool = False  # a title or an item's number, which belongs with the next word
     written: str = ""  # none for a word that was not written, such as those of "Code omitted."
     pause: float | None = None  # seconds of silence after it, in place of the usual ones
+    span: Span = (0, 0)  # of `written`
 
 
 STOP = Token(mark=".")

@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from ...audio_encoding import MEDIA_TYPES, AudioEncoder
 from ...results import Event
@@ -111,4 +112,4 @@ async def _encode(encoder: AudioEncoder, piece: Event) -> bytes:
 
 
 def at_speed(words: list[Word], speed: float) -> list[Word]:
-    return [Word(word.text, round(word.start / speed, 3), round(word.end / speed, 3)) for word in words]
+    return [replace(word, start=round(word.start / speed, 3), end=round(word.end / speed, 3)) for word in words]

@@ -117,6 +117,8 @@ class _Context:
         self._pieces: asyncio.Queue[Piece] = asyncio.Queue()
         self._last = first  # of those taken
         self._seconds = 0.0  # of audio so far
+        self._text_before = 0  # characters in the pieces before the last that was taken
+        self._text_taken = 0
         self.characters, self.is_open = 0, True
 
     def add(self, piece: Piece) -> None:
@@ -143,6 +145,7 @@ class _Context:
                 self._last = await self._pieces.get()
         except TimeoutError:
             return False
+        self._text_before, self._text_taken = self._text_taken, self._text_taken + len(self._last.transcript)
         return True
 
     async def _text(self) -> AsyncIterator[str]:
@@ -158,6 +161,7 @@ class _Context:
         capabilities, first = self._service.capabilities, self._first
         request, encoder, speed = first.request(capabilities), first.encoder(), first.generation_config.speed
         request["outputs"] += [capabilities.words] if first.add_timestamps and capabilities.words else []
+        text_offset = 0 if capabilities.takes_messages else self._text_before
         request["text"] = (
             "".join([each async for each in self._text()]) if capabilities.takes_messages else self._text()
         )
@@ -168,7 +172,7 @@ class _Context:
                     await self._send_audio(await first.encode(encoder, piece), time.perf_counter() - began)
                     began = time.perf_counter()
                 else:
-                    self._send_words(at_speed(piece.data, speed))
+                    self._send_words(at_speed(piece.data, speed), text_offset)
         if encoder.has_input:
             await self._send_audio(await asyncio.to_thread(encoder.end), 0)
         self._seconds += encoder.samples / first.output_format.sample_rate
@@ -179,11 +183,13 @@ class _Context:
             chunk = data[start : start + _CHUNK_BYTES]
             self._outbox.put(_reply(self.id, "chunk", data=chunk, step_time=round(seconds * 1000, 1)))
 
-    def _send_words(self, words: list[Word]) -> None:
+    def _send_words(self, words: list[Word], text_offset: int) -> None:
         times = {
             "words": [word.text for word in words],
             "start": [round(self._seconds + word.start, 3) for word in words],
             "end": [round(self._seconds + word.end, 3) for word in words],
+            "text_start": [None if word.text_start is None else text_offset + word.text_start for word in words],
+            "text_end": [None if word.text_end is None else text_offset + word.text_end for word in words],
         }
         self._outbox.put(_reply(self.id, "timestamps", word_timestamps=times))
 

@@ -22,7 +22,7 @@ _LIKE_ROMAN = re.compile(r"\b[IVXL]{2,}\b")
 
 
 class Span(NamedTuple):
-    written: str
+    word: Word
     start: int  # in a run's ids
     stop: int
 
@@ -54,8 +54,8 @@ class Phonemizer:
                 places = list(accumulate((len(self._known[phoneme]) + 1 for phoneme in run), initial=2))
                 inside = [
                     # A phoneme's sound begins in the pad before it.
-                    Span(written, places[first - start] - 1, places[min(last, stop) - start] - 1)
-                    for written, first, last in spans
+                    Span(word, places[first - start] - 1, places[min(last, stop) - start] - 1)
+                    for word, first, last in spans
                     if start <= first < stop
                 ]
                 runs.append(Run(self._piper.phonemes_to_ids(run), inside))
@@ -99,5 +99,5 @@ class Phonemizer:
             sounds = [at for at in range(start, stop) if phonemes[at] not in _NOT_SOUNDS]
             if word.written:
                 first = sounds[0] if sounds else min(start, len(phonemes) - 1)
-                spans.append(Span(word.written, first, sounds[-1] + 1 if sounds else first))
+                spans.append(Span(word, first, sounds[-1] + 1 if sounds else first))
         return spans

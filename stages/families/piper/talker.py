@@ -119,7 +119,7 @@ class PiperTalker(TextJobs):
             values, frames = encoder.encode(run.ids, seed, utterance.speaker, params.speed, params.variation)
             utterance.spoken += 1
             times = ((utterance.samples + hop * np.cumsum([0, *frames], dtype=np.int64)) / rate).round(3).tolist()
-            words = [Word(span.written, times[span.start], times[span.stop]) for span in run.spans]
+            words = [Word(word.written, times[start], times[stop], *word.span) for word, start, stop in run.spans]
         utterance.samples += values.shape[1] * hop + round(pause * rate)
         job.made = utterance.samples / rate
         source = None if voice == self._voices.default else voice.source

@@ -203,6 +203,7 @@ def test_word_times_follow_the_routes_speed_and_what_is_left_out_is_reported(pip
 
     slow, fast = post().json(), post(speed=2).json()
     assert [word["text"] for word in slow["words"]] == ["SQL", "costs", "$5"] and "出口" in slow["warnings"][0]
+    assert [(word["text_start"], word["text_end"]) for word in fast["words"]] == [(0, 3), (4, 9), (10, 12)]
     assert [2 * word["end"] for word in fast["words"]] == pytest.approx([w["end"] for w in slow["words"]], abs=0.002)
     assert len(base64.b64decode(fast["audio"])) / 48000 == pytest.approx(fast["duration"], abs=1e-3)
     events = [json.loads(line[6:]) for line in post(speed=2, stream_format="sse").text.split("\n\n") if line]

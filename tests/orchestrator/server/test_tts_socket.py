@@ -92,6 +92,7 @@ def test_a_flush_or_a_delay_of_0_voices_what_is_held_and_times_count_from_the_co
     second = socket.until("timestamps")
     socket.send("a")
     second += socket.until("done")
+    assert (timed(second, "text_start"), timed(second, "text_end")) == ([7, 11, 18], [10, 17, 25])
     before, after = len(audio_of(first)) / 24000, len(audio_of(second)) / 24000
     assert before <= timed(second, "start")[0] < before + 0.2 and before + after - 0.5 < timed(second, "end")[-1]
 

@@ -46,6 +46,7 @@ def test_its_times_agree_with_pipers_however_its_inputs_come():
     first = feed(aligner, {"text": [TEXT], "audio": audio})
     words = whole(first, "words").words
     assert [word.text for word in words] == TEXT.split() and len(pieces(first, "words")) > 1
+    assert [TEXT[word.text_start : word.text_end] for word in words] == TEXT.split()
     errors = np.abs(
         [[one.start - other.start, one.end - other.end] for one, other in zip(words, expected, strict=True)]
     )

@@ -279,7 +279,7 @@ def words_and_sound(talker, codec, text, **params):
 def test_each_written_word_is_timed_before_its_sound_and_changes_none_of_it(talker, codec, speed):
     text = "In the **house**, Dr. Lee paid $3.50. Good!"
     words, samples, job = words_and_sound(talker, codec, text, speed=speed, sentence_pause=1)
-    assert [word.text for word in words] == text.split()
+    assert [word.text for word in words] == [text[word.text_start : word.text_end] for word in words] == text.split()
     times = [time for word in words for time in (word.start, word.end)]
     assert times == sorted(times) and all(word.end > word.start for word in words)
     assert max(words, key=lambda word: word.end - word.start).text == "$3.50."
