@@ -13,8 +13,8 @@ class PipelineError(CodedError):
     code = ErrorCode.UNAVAILABLE
 
     @property
-    def redacted(self) -> str:
-        """The message without what may quote a prompt. Its first line is fit for a client, and the rest for a log."""
+    def summary(self) -> str:
+        """One line, without an exception's own message, which may quote the prompt of any request in the batch."""
         return str(self).partition("\n")[0]
 
 
@@ -40,14 +40,14 @@ class StageError(PipelineError):
     stage: str
 
     def __init__(
-        self, stage: str, message: str, *, code: ErrorCode = ErrorCode.STAGE_FAILED, redacted: str | None = None
+        self, stage: str, message: str, *, code: ErrorCode = ErrorCode.STAGE_FAILED, summary: str | None = None
     ) -> None:
         super().__init__(stage, message, code=code)
-        self.stage, self._redacted = stage, redacted
+        self.stage, self._summary = stage, summary
 
     def __str__(self) -> str:
         return f"stage '{self.stage}' {self.args[1]}"
 
     @property
-    def redacted(self) -> str:
-        return f"stage '{self.stage}' {self._redacted}" if self._redacted else super().redacted
+    def summary(self) -> str:
+        return f"stage '{self.stage}' {self._summary}" if self._summary else super().summary

@@ -23,9 +23,10 @@ from .errors import OverloadedError
 from .graph.graph import REQUEST, Graph
 from .results import Replica, Result
 from .stages import Request, RequestError
+from .stages.errors import CodedError
 from .streams import AsyncStream, Collector, Mailbox, Stream
 
-Outcome = Future[tuple[Result, Exception | None]]
+Outcome = Future[tuple[Result, CodedError | None]]
 Progress = bool | Callable[[str], None]
 
 CONCURRENCY = 64

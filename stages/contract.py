@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 from msgspec import Struct
 
-from .errors import CodedError, ErrorCode, RequestError, redact
+from .errors import CodedError, ErrorCode, RequestError
 from .payloads import Tokens
 from .playback import AHEAD, NEW, Playback
 from .request import Request
@@ -50,18 +50,18 @@ class Recorded(NamedTuple):
 
 
 class Failed(NamedTuple):
-    code: ErrorCode
     message: str
+    code: ErrorCode
     param: str | None = None
-    traceback: str | None = None  # None unless the stage raised by accident
-    redacted: str | None = None  # then its type and frames. The message may quote any prompt in the batch.
+    exception: str | None = None  # the type of what the stage raised, unless it did so on purpose
+    traceback: str | None = None  # of that
 
     @classmethod
     def of(cls, error: BaseException) -> "Failed":
         if isinstance(error, CodedError):
-            return cls(error.code, str(error), error.param)
-        whole = "".join(traceback.format_exception(error))
-        return cls(ErrorCode.STAGE_FAILED, f"{type(error).__name__}: {error}", None, whole, redact(error))
+            return cls(str(error), error.code, error.param)
+        name, whole = type(error).__name__, "".join(traceback.format_exception(error))
+        return cls(f"{name}: {error}", ErrorCode.STAGE_FAILED, None, name, whole)
 
 
 class Finished(NamedTuple):

@@ -1,6 +1,5 @@
 """The errors that a stage raises on purpose, the codes of all failures, and the wording that such errors share."""
 
-import traceback
 from collections.abc import Iterable
 from difflib import get_close_matches
 from enum import StrEnum
@@ -50,13 +49,6 @@ class Outage(CodedError):
 
 class SetupError(Exception):
     """The stage cannot start, for a reason that its user can mend. The message says how."""
-
-
-def redact(error: BaseException) -> str:
-    """An exception's type, and then its frames, without its message."""
-    frames = traceback.extract_tb(error.__traceback__)
-    lines = (f'  File "{frame.filename}", line {frame.lineno}, in {frame.name}' for frame in frames)
-    return "\n".join([type(error).__name__, *lines])
 
 
 def suggest(name: object, choices: Iterable[str]) -> str:

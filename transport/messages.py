@@ -128,11 +128,11 @@ class Failure(_Message, frozen=True):
 
     key: int
     replica: str
-    code: str
     message: str
+    code: str
     param: str | None = None
+    exception: str | None = None
     traceback: str | None = None
-    redacted: str | None = None
 
 
 class Done(_Message, frozen=True):
@@ -162,6 +162,7 @@ class Ready(_Message, frozen=True):
     takes_sound: bool = True
     takes_tools: bool = True
     takes_reference: bool = False
+    revisions: dict[str, str] = {}  # each hub name that its process has read, as NAME@COMMIT
 
 
 class Stats(_Message, frozen=True):

@@ -13,5 +13,5 @@ def error_of(stage: str, failure: Failure) -> CodedError:
             return error
         case _ if failure.traceback:
             whole = f"raised {failure.message}\n{failure.traceback}"
-            return StageError(stage, whole, code=code, redacted=f"raised {failure.redacted}")
+            return StageError(stage, whole, code=code, summary=f"raised {failure.exception}")
     return StageError(stage, f"failed: {failure.message}", code=code)

@@ -64,8 +64,9 @@ class Feeder:
         return not self._over and self._driver.call(partial(self._feed, piece, last))
 
     def _fail(self, cause: Exception) -> None:
-        error = cause
-        if not isinstance(cause, RequestError):
+        if isinstance(cause, RequestError):
+            error = cause
+        else:
             error = RequestError(f"reading `text` raised {type(cause).__name__}: {cause}")
             error.__cause__ = cause
         self._driver.call(partial(self._driver.dispatcher.abort, self._state, error))

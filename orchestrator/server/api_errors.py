@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from ..errors import PipelineError
-from ..stages.errors import CodedError, ErrorCode, redact
+from ..stages.errors import CodedError, ErrorCode
 from .caller import given_id
 
 log = logging.getLogger("omni_orchestrate.server")
@@ -77,21 +77,27 @@ def explain(error: BaseException) -> ApiError:
     if not isinstance(error, CodedError):
         message = f"the server raised {type(error).__name__}. Its log has the traceback."
         return ApiError(message, status=500, code="internal_error")
-    message = str(error)
-    if isinstance(error, PipelineError):
-        message, _, frames = error.redacted.partition("\n")
-        message += ". The server's log has the traceback." if frames else ""
+    message = error.summary if isinstance(error, PipelineError) else str(error)
+    if error.code is ErrorCode.STAGE_FAILED and message != str(error):
+        message += ". The server's log has the traceback."
     return ApiError(message, error.param, status=_STATUSES[error.code], code=error.code, stage=error.stage)
 
 
 def log_failure(id: str | None, error: BaseException, *, with_prompts: bool) -> None:
-    if isinstance(error, PipelineError):
-        whole, redacted = str(error), error.redacted
-    else:
-        whole, redacted = "".join(traceback.format_exception(error)), redact(error)
-    advice = "\n  (--log-prompts adds the exception's message, which may quote a prompt)" if "\n" in redacted else ""
     about = {"request_id": id, "stage": error.stage if isinstance(error, CodedError) else None}
-    log.error("failed: %s", whole if with_prompts else redacted + advice, extra=about)
+    log.error("failed: %s", _for_the_log(error, with_prompts=with_prompts), extra=about)
+
+
+def _for_the_log(error: BaseException, *, with_prompts: bool) -> str:
+    if isinstance(error, PipelineError):
+        summary, whole = error.summary, str(error)
+    else:
+        summary, whole = type(error).__name__, "".join(traceback.format_exception(error))
+    if with_prompts:
+        return whole
+    frames = re.findall(r'^  File ".*", line \d+, in .*$', whole, re.MULTILINE)
+    advice = ["  (--log-prompts adds the exception's message, which may quote a prompt)"] if frames else []
+    return "\n".join([summary, *frames, *advice])
 
 
 def invalid_body(errors: Sequence[Mapping[str, Any]]) -> ApiError:

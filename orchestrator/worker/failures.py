@@ -6,5 +6,8 @@ from ..transport.messages import Failure
 
 def failure_report(key: int, replica: str, failed: Failed) -> Failure:
     # An error may quote a lone surrogate, which cannot be sent.
-    texts = (text and text.encode(errors="backslashreplace").decode() for text in failed[1:])
-    return Failure(key, replica, failed.code, next(texts) or "", *texts)
+    message, param, traceback = (
+        text and text.encode(errors="backslashreplace").decode()
+        for text in (failed.message, failed.param, failed.traceback)
+    )
+    return Failure(key, replica, message or "", failed.code, param, failed.exception, traceback)
