@@ -24,7 +24,11 @@ spec:
             - name: head
               image: &image omni-orchestrate:0.1  # your build of the Dockerfile
               envFrom: &keys [secretRef: {name: omni-keys}]
-              ports: [{name: http, containerPort: 8000}]
+              # The head's Service gets only the ports that are named here. KubeRay submits the job through `dashboard`.
+              ports:
+                - {name: http, containerPort: 8000}
+                - {name: gcs-server, containerPort: 6379}
+                - {name: dashboard, containerPort: 8265}
               resources:
                 limits: {cpu: "2", memory: 4Gi}
               # These ask Ray, because the server starts only once the head is ready.
