@@ -1,15 +1,25 @@
 """Puts a hub model into the cache ahead of time, so that it later loads with no network."""
 
+import json
+from collections.abc import Collection
 from fnmatch import fnmatch
 from typing import Any
 
 from ..errors import SetupError
+from ..options import ModelOptions
 from .hub import is_hub_name, pin, require_file, split_revision
 
-# Weights for other frameworks, and the pictures and samples of a model's card.
+# Weights for other frameworks, what training left behind, and the pictures and samples of a model's card.
 _UNREAD = (
-    *("*.h5", "*.msgpack", "*.ot", "*.onnx", "*.onnx_data", "*.gguf", "*.tflite", "onnx/*", "openvino/*"),
-    *("coreml/*", "original/*", "*.pt", "*.pth", "*.png", "*.jpg", "*.gif", "*.mp4", "*.wav", "*.mp3"),
+    *("*.h5", "*.msgpack", "*.ot", "*.onnx", "*.onnx_data", "*.gguf", "*.tflite", "*.nemo", "*.pt", "*.pth", "*.ckpt"),
+    *("onnx/*", "openvino/*", "coreml/*", "original/*", "checkpoint-*/*", "runs/*"),
+    *("*.png", "*.jpg", "*.jpeg", "*.gif", "*.pdf", "*.mp4", "*.wav", "*.mp3", "*.flac"),
+)
+_WEIGHTS = (".safetensors", ".bin")
+# A loader reads the first of these that a folder has.
+_PREFERRED = (
+    *("model.safetensors.index.json", "model.safetensors", "adapter_model.safetensors"),
+    *("pytorch_model.bin.index.json", "pytorch_model.bin"),
 )
 
 
@@ -19,11 +29,34 @@ def download_model(model: str, options: Any = None, *, first: str = "config.json
     if is_hub_name(model):
         pinned = pin(model, first)
         files = [file for file in _listing(pinned) if not any(fnmatch(file, pattern) for pattern in _UNREAD)]
-        for file in files:
-            folder = file[: file.rfind("/") + 1]
-            if not (file.endswith(".bin") and any(fnmatch(other, f"{folder}*.safetensors") for other in files)):
-                require_file(pinned, file)
+        wanted = [file for file in files if not file.endswith(_WEIGHTS)]
+        if not (isinstance(options, ModelOptions) and options.weights == "random"):
+            configs = [file for file in files if file.rpartition("/")[2] == first]
+            wanted += [file for config in configs for file in _weights(pinned, config, files)]
+        for file in wanted:
+            require_file(pinned, file)
     return True
+
+
+def _weights(model: str, config: str, files: Collection[str]) -> list[str]:
+    """The one set of weights that is loaded with a config, of the several that its folder may hold."""
+    folder = config[: config.rfind("/") + 1]
+    names = filter(None, [_json(model, config).get("transformers_weights"), *_PREFERRED])
+    if (chosen := next((f"{folder}{name}" for name in names if f"{folder}{name}" in files), None)) is None:
+        # vLLM also loads other names, such as Mistral's consolidated.safetensors.
+        return [file for file in files if file.endswith(".safetensors") and file[: file.rfind("/") + 1] == folder]
+    if not chosen.endswith(".json"):
+        return [chosen]
+    if not isinstance(shards := _json(model, chosen).get("weight_map"), dict):
+        raise SetupError(f"model '{model}': its {chosen} has no `weight_map`")
+    return sorted({f"{folder}{shard}" for shard in shards.values()})
+
+
+def _json(model: str, name: str) -> dict[str, Any]:
+    try:
+        return dict(json.loads(require_file(model, name).read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise SetupError(f"model '{model}': its {name} is not a JSON object: {error}") from None
 
 
 def _listing(model: str) -> list[str]:

@@ -25,8 +25,10 @@ from omni_orchestrate.stages import SetupError
 from omni_orchestrate.stages.families.piper.voice import pin_voice
 from omni_orchestrate.stages.loading import hub as our_hub
 from omni_orchestrate.stages.loading.checkpoint import Checkpoint
+from omni_orchestrate.stages.loading.download import download_model
 from omni_orchestrate.stages.loading.hub import find_file, library_source
 from omni_orchestrate.stages.loading.tokenizer import load_tokenizer
+from omni_orchestrate.stages.options import ModelOptions
 from omni_orchestrate.stages.thinker.stage import Thinker
 from omni_orchestrate.stages.vllm.arguments import engine_arguments
 
@@ -54,6 +56,7 @@ def hub(tmp_path, monkeypatch, waits):
         for name, value in settings.items():
             monkeypatch.setattr(constants, name, str(value))
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", hub.url)  # it lists files, and is made at import
         our_hub._stranded_snapshot.cache_clear()
         yield hub
 
@@ -197,3 +200,43 @@ def test_a_restarted_replica_keeps_its_revision_after_main_has_moved_and_the_net
         os.kill(replica(pipeline, "thinker").pid, signal.SIGKILL)
         until(lambda: replica(pipeline, "thinker").restarts)
         assert pipeline.generate(request).token_ids == greedy(first, prompt(12), 8) != greedy(second, prompt(12), 8)
+
+
+def index_of(*shards):
+    return json.dumps({"weight_map": {f"tensor{n}": shard for n, shard in enumerate(shards)}})
+
+
+@pytest.mark.parametrize(
+    ("read", "unread"),
+    [
+        (
+            {"model.safetensors": ""},
+            ["model.fp32-00001-of-00002.safetensors", "pytorch_model.fp32-00001-of-00002.bin", "flax_model.msgpack"],
+        ),
+        (
+            {"config.json": '{"transformers_weights": "t.safetensors.index.json"}', "t-1.safetensors": ""}
+            | {"t.safetensors.index.json": index_of("t-1.safetensors")},
+            ["model.safetensors", "ckpt.pt"],
+        ),
+        (
+            {"model.safetensors.index.json": index_of("m-1.safetensors"), "m-1.safetensors": ""},
+            ["consolidated.safetensors", "old-1.safetensors", "metal/model.bin", "checkpoint-5/config.json"],
+        ),
+        (
+            {"pytorch_model.bin": "", "2_Dense/config.json": "{}", "2_Dense/model.safetensors": ""},
+            ["training_args.bin", "2_Dense/pytorch_model.bin"],
+        ),
+        ({"consolidated.safetensors": ""}, ["consolidated.pth"]),
+    ],
+    ids=["whisper", "csm", "sharded", "sentence-transformers", "mistral"],
+)
+def test_download_fetches_only_the_weights_that_are_loaded(hub, tmp_path, read, unread):
+    read = {"config.json": "{}", "tokenizer.json": "{}"} | read
+    hub.commits[FIRST] = folder = tmp_path / "repository"
+    for name, content in (read | dict.fromkeys(unread, "{}")).items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(content or name)
+    download_model(NAME, ModelOptions(weights="random"))
+    assert {file for _, file in hub.requests if file} == {name for name in read if name.endswith(".json")}
+    download_model(NAME)
+    assert {file for _, file in hub.requests if file} == set(read)
