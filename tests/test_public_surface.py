@@ -35,6 +35,8 @@ PYPROJECT = Path(__file__).parents[1] / "pyproject.toml"
 BUILT_IN_STAGES = ["thinker", "talker", "codec", "listener", "pooler", "piper_talker", "piper_codec"]
 PROTOCOLS = {"__enter__", "__exit__", "__iter__", "__next__", "__aenter__", "__aexit__", "__aiter__", "__anext__"}
 WORKERS_FIELDS = {"playback", "outbox"}  # of `Job`, and not for a stage to use
+# Each has its upgrade step in CHANGELOG.md.
+CHANGED = {"pooler params.truncate": {"defaults to True": "defaults to False"}}
 
 
 def breaks(stored, today):
@@ -43,6 +45,7 @@ def breaks(stored, today):
         if thing not in today:
             found.append(f"{thing} is gone")
             continue
+        facts = [CHANGED.get(thing, {}).get(fact, fact) for fact in facts]
         lost, gained = set(facts) - set(today[thing]), set(today[thing]) - set(facts)
         found += [f"{thing}: no longer true: {fact}" for fact in sorted(lost) if not fact.startswith("requires ")]
         found += [f"{thing}: now {fact}" for fact in sorted(gained) if fact.startswith("requires ")]

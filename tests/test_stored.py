@@ -57,6 +57,8 @@ def test_a_stored_graph_opens_with_the_same_stages_wiring_and_settings(name):
     # The params that a server allows by default grow with the built-in stages. A graph's own list does not.
     if "params" not in yaml.safe_load((STORED / "graphs" / name).read_text()).get("serve", {}):
         today["serve"]["params"] = [param for param in stored["serve"]["params"] if param in today["serve"]["params"]]
+    if name in ("shipped/classify.yaml", "shipped/embed.yaml"):  # a default that CHANGELOG.md changes
+        stored["stages"]["pooler"]["params"]["truncate"] = False
     assert (cut_to(stored, today), today["outputs"]) == (stored, stored["outputs"])
 
 

@@ -166,6 +166,8 @@ class PoolingBody(Body):
         | Ids
         | Annotated[list[Ids], Field(min_length=1, max_length=MOST_INPUTS, fail_fast=True)]
     )
+    truncate: bool | None = Field(None, description="True reads only as much of a long text as the model takes.")
+    params: dict[str, dict[str, Any]] = Field({}, description="By stage, those that `serve.params` allows.")
 
 
 class EmbeddingsBody(PoolingBody):

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from torch import Tensor
 
 from ..contract import Job, Setup
-from ..errors import RequestError, SetupError
+from ..errors import ErrorCode, RequestError, SetupError
 from .model import PoolingModel
 from .stage import Pooler
 
@@ -33,13 +33,13 @@ class BasePooler(Pooler, ABC):
         elif not request.text.strip():
             raise RequestError("`text` is empty")
         else:
-            self.begin(job, self.model.encode(request.text, job.params.truncate))
+            self._read(job, request.text)
 
     def receive(self, job: Job, port: str, data: str) -> None:
         self._pieces[job].append(data)
 
     def end(self, job: Job, port: str) -> None:
-        self.begin(job, self.model.encode("".join(self._pieces.pop(job)), job.params.truncate))
+        self._read(job, "".join(self._pieces.pop(job)))
 
     def remove(self, job: Job) -> None:
         self._pieces.pop(job, None)
@@ -48,3 +48,13 @@ class BasePooler(Pooler, ABC):
         job.prompt_tokens = tokens
         job.emit(self.model.port, self.model.payload(pooled, tokens))
         job.finish()
+
+    def _read(self, job: Job, text: str) -> None:
+        ids, is_whole = self.model.encode(text)
+        if not is_whole:
+            too_long = f"`text` is longer than the model's {self.model.limit} tokens"
+            if not job.params.truncate:
+                advice = "Split it, or set `truncate` to true to leave the rest out."
+                raise RequestError(f"{too_long}. {advice}", code=ErrorCode.CONTEXT_LENGTH_EXCEEDED)
+            job.warnings.append(f"{too_long}, so the rest was left out")
+        self.begin(job, ids)

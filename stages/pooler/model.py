@@ -8,7 +8,8 @@ from torch import Tensor
 from transformers import AutoConfig
 
 from ..contract import Setup
-from ..errors import RequestError, SetupError
+from ..errors import ErrorCode, RequestError, SetupError
+from ..inputs.lengths import most_characters
 from ..loading.hub import find_file, pin, require_file
 from ..loading.tokenizer import TextEncoder, load_tokenizer
 from ..payloads import Embedding, Scores
@@ -26,7 +27,7 @@ class PoolingModel:
         except (OSError, ValueError) as error:
             raise SetupError(f"model '{self.name}' cannot be read: {error}") from None
         tokenizer = load_tokenizer(self.name, self._json("config.json"))
-        self._encoder = TextEncoder(tokenizer)
+        self._encoder, self._keeps_end = TextEncoder(tokenizer), tokenizer.truncation_side == "left"
         classifies = any(kind.endswith("ForSequenceClassification") for kind in self.config.architectures or ())
         if not classifies and not find_file(self.name, "modules.json"):
             raise SetupError(
@@ -59,19 +60,24 @@ class PoolingModel:
                 return f"`{port}` needs the task {task}, but model '{self.name}' has only: {self.task} (`{self.port}`)"
         return None
 
-    def encode(self, text: str, truncate: bool) -> list[int]:
-        text = self._prefix + text
-        # One more than fits shows that it is too long.
-        ids = self._encoder.complete(text.lower() if self._lower else text, self.limit + (not truncate))
-        if len(ids) > self.limit:
-            raise RequestError(f"`text` is longer than the model's {self.limit} tokens, and `truncate` is false")
+    def encode(self, text: str) -> tuple[list[int], bool]:
+        """The ids of as much of the text as fits, and whether that is all of it."""
+        text, most = self._prefix + text, most_characters(self.limit)
+        read = text[-most:] if self._keeps_end else text[:most]
+        cased = read.lower() if self._lower else read
+        ids = self._encoder.complete(cased, self.limit + 1)  # one more than fits shows that it is too long
         if not ids:
             raise RequestError("`text` is empty")
-        return ids
+        if len(ids) > self.limit:
+            return self._encoder.complete(cased, self.limit), False
+        return ids, len(read) == len(text)
 
     def checked(self, ids: list[int]) -> list[int]:
         if not 1 <= len(ids) <= self.limit:
-            raise RequestError(f"`token_ids` has {len(ids)} ids, but the model takes from 1 to {self.limit}")
+            raise RequestError(
+                f"`token_ids` has {len(ids)} ids, but the model takes from 1 to {self.limit}",
+                code=ErrorCode.CONTEXT_LENGTH_EXCEEDED if ids else None,
+            )
         for index, id in enumerate(ids):
             if not 0 <= id < self._vocabulary:
                 raise RequestError(f"`token_ids[{index}]` is {id}, but ids run from 0 to {self._vocabulary - 1}")

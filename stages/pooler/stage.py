@@ -24,7 +24,7 @@ class PoolerOptions(Settings, frozen=True):
 
 
 class PoolerParams(Settings, frozen=True):
-    truncate: bool = True  # False refuses a text that is too long
+    truncate: bool = False  # True reads only as much of a long text as fits
 
 
 class Pooler(Stage):

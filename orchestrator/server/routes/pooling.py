@@ -6,10 +6,10 @@ from typing import Any
 
 import msgspec
 
-from ...stages import Embedding, RequestError, Scores
+from ...stages import Embedding, RequestError
 from ..api_errors import ApiError
 from ..caller import request_id
-from ..capabilities import CLASSIFY, EMBEDDINGS
+from ..capabilities import CLASSIFY, EMBEDDINGS, Capabilities
 from ..response import JSON, GraphResponse, Pieces
 from ..schemas import EmbeddingsBody, PoolingBody
 from ..service import Service
@@ -22,7 +22,7 @@ def embed(service: Service, body: EmbeddingsBody) -> GraphResponse:
     service.capabilities.require(EMBEDDINGS)
     id = request_id()
 
-    def encode(embeddings: list[Embedding]) -> bytes:
+    def encode(embeddings: list[Embedding], warnings: list[str]) -> bytes:
         vectors = [embedding.vector.astype("<f4") for embedding in embeddings]
         if body.dimensions not in (None, width := len(vectors[0])):
             raise ApiError(f"`dimensions` can only be {width}, the model's own", "dimensions")
@@ -30,10 +30,10 @@ def embed(service: Service, body: EmbeddingsBody) -> GraphResponse:
         data = [{"object": "embedding", "index": index, "embedding": value} for index, value in enumerate(values)]
         tokens = sum(embedding.tokens for embedding in embeddings)
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-        return msgspec.json.encode({"object": "list", "model": service.capabilities.name, "data": data, "usage": usage})
+        return _reply(service, data, warnings, usage=usage)
 
     async def pieces() -> Pieces:
-        yield await asyncio.to_thread(encode, await _answers(service, id, body, service.capabilities.embedding))
+        yield await asyncio.to_thread(encode, *await _answers(service, id, body, service.capabilities.embedding))
 
     return GraphResponse(service, id, pieces(), JSON)
 
@@ -43,40 +43,43 @@ def classify(service: Service, body: PoolingBody) -> GraphResponse:
     id = request_id()
 
     async def pieces() -> Pieces:
-        answers: list[Scores] = await _answers(service, id, body, service.capabilities.scores)
+        answers, warnings = await _answers(service, id, body, service.capabilities.scores)
         data = [
             {"object": "classification", "index": index, "label": max(scores, key=scores.__getitem__), "scores": scores}
             for index, scores in enumerate(answer.scores for answer in answers)
         ]
-        yield msgspec.json.encode({"object": "list", "model": service.capabilities.name, "data": data})
+        yield _reply(service, data, warnings)
 
     return GraphResponse(service, id, pieces(), JSON)
 
 
-async def _answers(service: Service, id: str, body: PoolingBody, output: str | None) -> list[Any]:
+def _reply(service: Service, data: list[dict[str, Any]], warnings: list[str], **more: Any) -> bytes:
+    fields = {"object": "list", "model": service.capabilities.name, "data": data, **more}
+    return msgspec.json.encode(fields | ({"warnings": warnings} if warnings else {}))
+
+
+async def _answers(service: Service, id: str, body: PoolingBody, output: str | None) -> tuple[list[Any], list[str]]:
+    """The answer to each input, and the warnings of all."""
     given = body.input
     inputs: list[Any] = [given] if isinstance(given, str) or isinstance(given[0], int) else given
-    if not isinstance(inputs[0], str) and _OPENAI_MODEL.match(body.model or ""):
-        raise ApiError(
-            f"`input` holds token ids for one of OpenAI's models, and they mean other words to "
-            f"'{service.capabilities.name}'. Send text: in LangChain, set `check_embedding_ctx_length=False`. "
-            "If the ids are from the served model's own tokenizer, leave OpenAI's name out of `model`.",
-            "input",
-            code="foreign_token_ids",
-        )
+    if not isinstance(inputs[0], str):
+        _check_token_ids(service.capabilities, body)
+    params = _params(service.capabilities, body)
+    warnings: dict[int, list[str]] = {}
     answers: dict[int, Any] = {}
     unstarted = iter(enumerate(inputs))
 
     async def work() -> None:
         for index, item in unstarted:
-            request = {"text" if isinstance(item, str) else "token_ids": item, "outputs": [output]}
+            request = {"text" if isinstance(item, str) else "token_ids": item, "outputs": [output], "params": params}
+            param = f"input[{index}]" if inputs is given else "input"
             try:
                 async with service.run({"id": id if len(inputs) == 1 else f"{id}-{index}", **request}) as run:
                     async for piece in run:
                         answers[index] = piece.data
+                    warnings[index] = [f"`{param}`: {warning}" for warning in run.result.warnings]
             except RequestError as error:
-                param = f"input[{index}]" if inputs is given else "input"
-                raise ApiError(f"`{param}`: {error}", param) from None
+                raise ApiError(f"`{param}`: {error}", param, code=error.code, stage=error.stage) from None
 
     try:
         async with asyncio.TaskGroup() as group:
@@ -84,4 +87,30 @@ async def _answers(service: Service, id: str, body: PoolingBody, output: str | N
                 group.create_task(work())
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from None
-    return [answers[index] for index in range(len(inputs))]
+    order = range(len(inputs))
+    return [answers[index] for index in order], [warning for index in order for warning in warnings[index]]
+
+
+def _check_token_ids(capabilities: Capabilities, body: PoolingBody) -> None:
+    """Ids from another tokenizer cannot be told from the model's own, and would give a wrong answer."""
+    if not capabilities.graph.serve.token_ids:
+        remedy = "set `serve.token_ids: true` in the graph"
+    elif _OPENAI_MODEL.match(body.model or ""):
+        remedy = "leave OpenAI's name out of `model`"
+    else:
+        return
+    raise ApiError(
+        f"`input` holds token ids, and those of another tokenizer mean other words to '{capabilities.name}'. "
+        "Send text: in LangChain, set `check_embedding_ctx_length=False`. "
+        f"If the ids are from the served model's own tokenizer, {remedy}.",
+        "input",
+        code="foreign_token_ids",
+    )
+
+
+def _params(capabilities: Capabilities, body: PoolingBody) -> dict[str, dict[str, Any]]:
+    asked = dict(body.params)
+    for stage, node in capabilities.graph.nodes.items():
+        if body.truncate is not None and "truncate" in node.kind.Params.__struct_fields__:
+            asked[stage] = {"truncate": body.truncate} | asked.get(stage, {})
+    return capabilities.params(asked)

@@ -41,7 +41,8 @@ SPOKEN = {"modalities": ["text", "audio"], "model": "gpt-audio"}
 @pytest.fixture(scope="module")
 def server(cluster, tmp_path_factory):
     folder = tmp_path_factory.mktemp("server")
-    with Server(folder, GRAPHS / "toys.yaml", "--trace", folder / "trace.json", key=KEY) as server:
+    arguments = ["--trace", folder / "trace.json", "--set=serve.token_ids=true"]
+    with Server(folder, GRAPHS / "toys.yaml", *arguments, key=KEY) as server:
         server.trace = folder / "trace.json"
         yield server
 

@@ -9,6 +9,7 @@ import transformers
 from support import harness
 from support.engines import BOTH, opened
 from support.running import ROOT, replica
+from support.serving import Server
 from support.tiny_llms import WIDTH, make_llm
 
 from omni_orchestrate import Pipeline
@@ -51,9 +52,27 @@ class TestEmbed:
             yield stage
 
     def test_embeddings_are_sentence_transformers(self, stage, embedder):
-        embeddings = answers(stage, "embedding", [*TEXTS, TOO_LONG])
+        embeddings = answers(stage, "embedding", [*TEXTS, TOO_LONG], truncate=True)
         assert_embeds_as(embedder, embeddings, [*TEXTS, TOO_LONG])
         assert [each.tokens for each in embeddings] == [*(len(embedder.tokenizer.encode(text)) for text in TEXTS), 256]
+
+    def test_a_text_that_just_fits_is_whole_and_a_longer_one_is_cut_only_if_asked(self, stage, embedder):
+        fits, longer, endless = ("word " * count for count in (254, 255, 4_000_000))
+        assert_embeds_as(embedder, answers(stage, "embedding", [fits]), [fits])
+        for text in (longer, endless, "word" + " " * 300_000 + "more"):
+            with pytest.raises(RequestError, match="`truncate`") as refusal:
+                harness.start(stage, text, wanted=["embedding"])
+            assert refusal.value.code == "context_length_exceeded"
+        jobs = [harness.start(stage, text, wanted=["embedding"], truncate=True) for text in (fits, longer, endless)]
+        harness.run(stage, *jobs)
+        assert_embeds_as(embedder, [harness.whole(job, "embedding") for job in jobs], [fits] * 3)
+        assert [len(job.warnings) for job in jobs] == [0, 1, 1]
+
+    def test_a_long_upstream_text_is_refused_too(self, stage):
+        job = harness.start(stage, inputs=["text"], wanted=["embedding"])
+        stage.receive(job, "text", TOO_LONG)
+        with pytest.raises(RequestError, match="longer than the model's 256 tokens"):
+            stage.end(job, "text")
 
     def test_a_special_token_in_a_text_is_text(self, stage, embedder):
         assert_embeds_as(embedder, answers(stage, "embedding", ["One [SEP] two [MASK]"]), ["One [ sep ] two [ mask ]"])
@@ -95,7 +114,7 @@ class TestEmbed:
     )
     def test_bad_input_is_refused_with_its_field(self, stage, fields, cause):
         with pytest.raises(RequestError, match=cause):
-            harness.start(stage, Request(**fields), wanted=["embedding"], truncate=False)
+            harness.start(stage, Request(**fields), wanted=["embedding"])
 
     def test_a_task_that_the_model_lacks_is_refused_on_arrival(self, stage):
         with pytest.raises(RequestError, match=r"needs the task classify.*has only: embed"):
@@ -105,7 +124,7 @@ class TestEmbed:
 @pytest.mark.parametrize("engine", BOTH)
 def test_scores_are_transformers(engine):
     with opened(Pooler, CLASSIFIER, ["scores"], engine=engine, context=128, **SMALL) as stage:
-        given = answers(stage, "scores", [*TEXTS, TOO_LONG])
+        given = answers(stage, "scores", [*TEXTS, TOO_LONG], truncate=True)
     reference = transformers.pipeline("text-classification", CLASSIFIER, top_k=None, device="cpu")
     for scores, expected in zip(given, reference([*TEXTS, TOO_LONG], truncation=True, max_length=128), strict=True):
         assert scores.scores == pytest.approx({each["label"]: each["score"] for each in expected}, abs=1e-4)
@@ -198,3 +217,21 @@ def test_audio_does_not_wait_for_a_pooler_on_a_branch(cluster):
         (scores,) = [event.data.scores for event in stream if event.output == "scores"]
     (expected,) = transformers.pipeline("text-classification", CLASSIFIER, device="cpu")(whole.text)
     assert scores[expected["label"]] == pytest.approx(expected["score"], abs=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("graph", "route"), [("embed", "/v1/embeddings"), ("classify", "/v1/classify")])
+def test_over_http_a_long_text_needs_truncate_and_token_ids_need_the_graphs_leave(cluster, tmp_path, graph, route):
+    with Server(tmp_path, graph, "--set=stages.pooler.context=64") as server:
+
+        def post(**fields):
+            return server.http.post(route, json={"model": "mine", "input": ["Short.", TOO_LONG]} | fields).json()
+
+        error = post()["error"]
+        assert (error["code"], error["param"], error["stage"]) == ("context_length_exceeded", "input[1]", "pooler")
+        for reply in (post(truncate=True), post(params={"pooler": {"truncate": True}})):
+            assert len(reply["data"]) == 2 and [warning[:10] for warning in reply["warnings"]] == ["`input[1]`"]
+        assert "warnings" not in post(input="Short.", truncate=True)
+        for ids in ([101, 102], [[101, 102]]):
+            error = post(input=ids)["error"]
+            assert error["code"] == "foreign_token_ids" and "serve.token_ids" in error["message"]

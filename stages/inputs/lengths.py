@@ -1,0 +1,9 @@
+"""How long a text may be before it is tokenised. That takes a second for each megabyte, and other streams wait."""
+
+_LEAST = 1 << 18
+_CHARACTERS_PER_TOKEN = 16  # four times the usual
+
+
+def most_characters(tokens: int) -> int:
+    """A text with more characters is taken to have more tokens than that."""
+    return max(_LEAST, _CHARACTERS_PER_TOKEN * tokens)
