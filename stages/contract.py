@@ -95,6 +95,8 @@ class Job:
     warnings: list[str] = field(default_factory=list)  # for the result: what the stage left out, before it finishes
     # Seconds of audio that its output so far stands for. `Audio` is counted; a stage before the codec may set it.
     made: float = 0
+    # By port, for each reader in `asks`: a function from a piece to what that reader gets of it, or to None.
+    views: dict[str, Sequence[Callable[[Any], Any]]] = field(default_factory=dict)
     # The worker's, not the stage's:
     playback: Playback | None = None
     outbox: list[tuple["Job", Action]] = field(default_factory=list, repr=False)

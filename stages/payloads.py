@@ -117,12 +117,13 @@ class Transcription(Struct, frozen=True):
         return " ".join(phrase.text for phrase in self.phrases)
 
 
-class ToolCall(Struct, frozen=True):
+class ToolCall(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
     """A function that the thinker wants called."""
 
     id: str
     name: str
     arguments: str  # JSON
+    extra_content: dict[str, Any] | None = None  # what a remote thinker wants back with it, such as Gemini's signature
 
 
 class Embedding(Struct, frozen=True):

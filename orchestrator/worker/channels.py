@@ -137,10 +137,12 @@ class JobChannels:
         if isinstance(data, Audio):
             self._audio_seconds[port] += (seconds := len(data.samples) / data.sample_rate)
             self.job.made = max(self.job.made, self._audio_seconds[port])
-        for sender in self._senders.values():
-            if sender.link.port == port and sender.taken is not None:
+        views = self.job.views.get(port)
+        for reader, sender in enumerate(sender for sender in self._senders.values() if sender.link.port == port):
+            piece = views[reader](data) if views else data
+            if sender.taken is not None and not (views and piece is None):
                 sender.sent_bytes += self._send(
-                    sender.link.peer, sender.data(data, self._behind, self._news(sender.link.edge))
+                    sender.link.peer, sender.data(piece, self._behind, self._news(sender.link.edge))
                 )
                 if sender.sent_bytes > self._limit:
                     limit = self._limit >> 20

@@ -32,6 +32,11 @@ class Turn:
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None  # of the call that it answers
 
+    @property
+    def characters(self) -> int:
+        texts = [self.role, self.tool_call_id or "", *(part for part in self.parts if isinstance(part, str))]
+        return sum(map(len, texts)) + sum(len(call.id + call.name + call.arguments) for call in self.tool_calls)
+
     def tool_fields(self) -> dict[str, Any]:
         """Those of its message."""
         if self.tool_calls:

@@ -9,6 +9,7 @@ from ..request import Request
 
 MOST_TOOLS = 128
 TOOL_CHARACTERS = 1 << 18  # of all of them, as JSON
+MOST_DEPTH = 100  # of objects and lists inside each other
 
 _NAME = re.compile(r"[\w.-]{1,128}", re.ASCII)
 
@@ -20,6 +21,8 @@ class Tools(NamedTuple):
 
 def read_tools(request: Request) -> Tools:
     """With `tool_choice: none`, none are offered."""
+    if _is_too_deep(request.tools):
+        raise RequestError(f"`tools` may nest objects and lists at most {MOST_DEPTH} deep")
     if len(request.tools) > MOST_TOOLS or len(json.dumps(request.tools, default=repr)) > TOOL_CHARACTERS:
         raise RequestError(f"`tools` may hold at most {MOST_TOOLS} functions, of {TOOL_CHARACTERS:,} characters in all")
     functions: dict[str, dict[str, Any]] = {}
@@ -45,6 +48,13 @@ def read_tools(request: Request) -> Tools:
     raise RequestError(
         '`tool_choice` must be "auto", "none", "required" or {"type": "function", "function": {"name": NAME}}'
     )
+
+
+def _is_too_deep(value: Any, depth: int = 0) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    inner = value.values() if isinstance(value, dict) else value
+    return depth >= MOST_DEPTH or any(_is_too_deep(item, depth + 1) for item in inner)
 
 
 def _function(tool: dict[str, Any], field: str) -> dict[str, Any]:

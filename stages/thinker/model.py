@@ -22,8 +22,9 @@ from ..loading.checkpoint import Weights
 from ..options import EngineOptions, SamplingParams
 from ..request import Request
 from .family import family_of, native_variant, sampling_for
+from .hidden import HiddenFeed
 from .prompts import PromptEmbeds
-from .reply import HiddenFeed, Reply
+from .reply import Reply
 
 _TABLE, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 

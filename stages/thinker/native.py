@@ -14,9 +14,11 @@ from ..loading.tokenizer import Tokenizer
 from ..payloads import Prompt
 from .base import BaseThinker
 from .family import family_of, native_variant, sampling_for
+from .grammars import GrammarCompiler
+from .hidden import HiddenFeed, resolve_layer
 from .model import ThinkerModel, ThinkerSequence
 from .prompts import InputProcessor, PromptEmbeds, RawPrompt
-from .reply import HiddenFeed, Reply, resolve_layer
+from .reply import Reply
 
 
 class NativeThinker(BaseThinker):
@@ -38,9 +40,11 @@ class NativeThinker(BaseThinker):
         if "hidden" in setup.outputs:
             self.model.usual_layers = [(), tuple(sorted(set(self._default_layers)))]
         self.encoders = family.encoders(weights)
-        sizes = config.vocab_size, config.hidden_size
-        super().__init__(InputProcessor(self._tokenizer, *sizes, bool(self.encoders), family.has_thinking_switch))
+        grammars = GrammarCompiler(self._tokenizer, config.vocab_size, setup.wake)
         self.engine = Engine(self.model, setup.options, share)
+        sizes = config.vocab_size, config.hidden_size, self.engine.context
+        processor = InputProcessor(self._tokenizer, *sizes, bool(self.encoders), family.has_thinking_switch)
+        super().__init__(processor, grammars)
         self._cores = Cores(setup.device, setup.threads)
         self._sequences: dict[Job, ThinkerSequence] = {}
 
@@ -52,7 +56,7 @@ class NativeThinker(BaseThinker):
         if sequence := self._sequences.pop(job, None):
             self.engine.scheduler.remove(sequence)
 
-    def step(self) -> bool:
+    def step_engine(self) -> bool:
         with self._cores.step():
             rows = self.engine.step()
         for row in rows or ():

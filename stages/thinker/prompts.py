@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from ..contract import Job
-from ..errors import RequestError
+from ..errors import ErrorCode, RequestError
+from ..inputs.lengths import most_characters
 from ..inputs.messages import Media, Turn, media_in
 from ..inputs.tools import read_tools
 from ..loading.tokenizer import Tokenizer
@@ -46,10 +47,16 @@ class PromptEmbeds:
 
 class InputProcessor:
     def __init__(
-        self, tokenizer: Tokenizer, vocabulary: int, width: int, takes_media: bool, has_thinking_switch: bool
+        self,
+        tokenizer: Tokenizer,
+        vocabulary: int,
+        width: int,
+        context: int,
+        takes_media: bool,
+        has_thinking_switch: bool,
     ) -> None:
         self._tokenizer, self._vocabulary, self._width, self.takes_media = tokenizer, vocabulary, width, takes_media
-        self._has_thinking_switch = has_thinking_switch
+        self._context, self._has_thinking_switch = context, has_thinking_switch
 
     @property
     def takes_tools(self) -> bool:
@@ -82,17 +89,26 @@ class InputProcessor:
         if not tokenizer.has_template:
             if (text := text_of(job, received)) is None:
                 raise RequestError("the model has no chat template, so it takes `text` or `token_ids`, not `messages`")
+            self._check_length(len(text))
             return RawPrompt(tokenizer.complete(text))
         turns = turns_of(job, received)
+        self._check_length(sum(turn.characters for turn in turns))
         if (media := media_in(turns)) and not self.takes_media:
             graph = "speech_to_speech or qwen3_omni" if media[0].kind == "audio" else "qwen3_omni"
             raise RequestError(f"`{media[0].field}`: this model takes no {media[0].kind}. Use the graph {graph}.")
         thinking = False if tools.forced and self._has_thinking_switch else self._thinking(job)
         ids = tokenizer.chat([_message(turn) for turn in turns], thinking, tools.offered)
-        calls = CallReader(job, tokenizer, tools.forced, self._vocabulary) if tools.offered else None
+        calls = CallReader(job, tokenizer, tools.forced) if tools.offered else None
         return RawPrompt(
             ids + (calls.opening if calls else []), media, calls=calls, hears_videos=job.params.use_audio_in_video
         )
+
+    def _check_length(self, characters: int) -> None:
+        if characters > (most := most_characters(self._context)):
+            raise RequestError(
+                f"the prompt has {characters:,} characters, but a context of {self._context} positions takes {most:,}",
+                code=ErrorCode.CONTEXT_LENGTH_EXCEEDED,
+            )
 
     def _thinking(self, job: Job) -> bool | None:
         if not self._has_thinking_switch:

@@ -1,15 +1,12 @@
-"""Turns sampled tokens and hidden states into a job's journal and its output ports."""
+"""Turns sampled tokens into a job's journal and its output ports."""
 
 from typing import NamedTuple
 
-import msgspec
 from msgspec.structs import replace
-from torch import Tensor
 
 from ..contract import FinishReason, Job
-from ..errors import RequestError
 from ..loading.tokenizer import Tokenizer
-from ..payloads import Hidden, HiddenAsk, Prompt, Tokens, ToolCall, join
+from ..payloads import Prompt, Tokens, ToolCall, join
 from .reasoning import ReasoningFilter
 from .tool_calls import CallReader
 
@@ -123,34 +120,3 @@ class Reply:
             return ""
         self._context, self._decoded = self._decoded, len(self._readable)
         return now[len(before) :]
-
-
-class HiddenFeed:
-    """Publishes each position that a reader asked for, once and in order, however often it is computed."""
-
-    def __init__(self, job: Job, prompt: list[int], prompt_length: int, depth: int, default: list[int]) -> None:
-        self._job = job
-        given = job.asks.get("hidden", [None]) if "hidden" in job.wanted else []
-        asks = [HiddenAsk(default) if ask is None else msgspec.convert(ask, HiddenAsk) for ask in given]
-        asks = [ask for ask in asks if ask.if_tokens is None or not set(ask.if_tokens).isdisjoint(prompt)]
-        self.layers = sorted({resolve_layer(layer, depth) for ask in asks for layer in ask.layers})
-        self.end = max((prompt_length if ask.prompt_only else 2**62 for ask in asks), default=0)
-        self.published = 0
-
-    def wants(self, end: int) -> bool:
-        """Whether a position before `end` is still to be sent."""
-        return self.published < min(end, self.end)
-
-    def publish(self, start: int, layers: list[int], states: Tensor) -> None:
-        """`states` is owned, holds at least this feed's layers, and starts no later than the next position due."""
-        states = states[self.published - start : self.end - start]
-        if layers != self.layers:
-            states = states[:, [layers.index(layer) for layer in self.layers]]
-        self._job.emit("hidden", Hidden(self.published, self.layers, states))
-        self.published += len(states)
-
-
-def resolve_layer(layer: int, depth: int) -> int:
-    if not -depth - 1 <= layer <= depth:
-        raise RequestError(f"there is no hidden layer {layer}: they run from 0, the embedding, to {depth}")
-    return layer % (depth + 1)

@@ -7,30 +7,15 @@ from typing import Any
 from llguidance import LLMatcher
 
 from ..contract import Job
-from ..errors import RequestError
 from ..loading.tokenizer import CALL, END_CALL, END_THINK, THINK, Tokenizer
 from ..payloads import ToolCall
-
-_NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
-# As the models write it. Free whitespace would let one fill its reply with nothing.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
-
-
-def call_grammar(functions: list[dict[str, Any]]) -> str:
-    """In llguidance's Lark: what stands between the tags, in a call to one of the functions."""
-
-    def call(function: dict[str, Any]) -> str:
-        opening = json.dumps(f'{{"name": "{function["name"]}", "arguments": ')
-        schema = {"type": "object"} | (function.get("parameters") or _NO_PARAMETERS) | {"x-guidance": _LAYOUT}
-        return f'{opening} %json {json.dumps(schema)} "}}"'
-
-    return "start: " + "\n  | ".join(map(call, functions))
+from .grammars import call_grammar
 
 
 class CallReader:
     """One reply's calls. A forced call has its opening tag in the prompt, and a grammar holds it to its schema."""
 
-    def __init__(self, job: Job, tokenizer: Tokenizer, forced: list[dict[str, Any]], vocabulary: int) -> None:
+    def __init__(self, job: Job, tokenizer: Tokenizer, forced: list[dict[str, Any]]) -> None:
         self._job, self._tokenizer = job, tokenizer
         ids = tokenizer.markup.ids
         self._open, self._close, self._think, self._end_think = map(ids.get, (CALL, END_CALL, THINK, END_THINK))
@@ -41,12 +26,7 @@ class CallReader:
         self.is_over = False  # no more may follow
         self.opening = tokenizer.encode(f"{CALL}\n", markup=True) if forced else []
         self.grammar = call_grammar(forced) if forced else None
-        self.matcher = None
-        if self.grammar:
-            self.matcher = LLMatcher(tokenizer.for_grammars(vocabulary), self.grammar, log_level=0)
-            if self.matcher.is_error():
-                cause = self.matcher.get_error().partition("\n")[0]
-                raise RequestError(f"`tools`: a call cannot be forced to follow these `parameters`: {cause}")
+        self.matcher: LLMatcher | None = None  # the stage sets it, once the grammar is compiled
 
     def takes(self, token: int) -> bool:
         """False if the token is part of the answer."""

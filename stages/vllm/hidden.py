@@ -9,7 +9,7 @@ from ..contract import Setup
 from ..errors import RequestError, SetupError
 from ..loading.checkpoint import Weights
 from ..thinker.family import family_of, known_families
-from ..thinker.reply import resolve_layer
+from ..thinker.hidden import resolve_layer
 from .connector import take_rows
 from .engine import VllmEngine
 

@@ -18,8 +18,10 @@ from ..payloads import Prompt
 from ..request import Request
 from ..thinker.base import BaseThinker
 from ..thinker.family import family_of, sampling_for
+from ..thinker.grammars import GrammarCompiler, call_grammar
+from ..thinker.hidden import HiddenFeed
 from ..thinker.prompts import InputProcessor, RawPrompt
-from ..thinker.reply import HiddenFeed, Reply
+from ..thinker.reply import Reply
 from ..thinker.stage import ThinkerParams
 from .adapters import Adapters
 from .connector import ask_for_rows, extraction_arguments
@@ -80,13 +82,16 @@ class VllmThinker(BaseThinker):
         self.engine = VllmEngine(setup, defaults, self._fixed(setup))
         config = self.engine.config
         self._vocabulary: int = config.get_vocab_size()
-        sizes = self._vocabulary, config.get_hidden_size()
-        super().__init__(InputProcessor(self._tokenizer, *sizes, bool(self._media), family.has_thinking_switch))
+        sizes = self._vocabulary, config.get_hidden_size(), config.max_model_len
+        processor = InputProcessor(self._tokenizer, *sizes, bool(self._media), family.has_thinking_switch)
+        super().__init__(processor, GrammarCompiler(self._tokenizer, self._vocabulary, setup.wake))
         with self.engine.starting():
             self._adapters.load(self.engine, setup.device)
             self._try_out(Request(token_ids=[0, 1], cache_salt="start-up"))
             if self._media:
                 self._try_out(Request(messages=self._media.example_messages(self.engine), cache_salt="start-up"))
+            if processor.takes_tools:
+                self._warm_up_grammars()
 
     def _defaults(self, options: Any) -> dict[str, Any]:
         config, overrides = self._checkpoint.config, {}
@@ -132,10 +137,20 @@ class VllmThinker(BaseThinker):
         if not run.over:
             raise SetupError(f"a first request got no tokens or no hidden states from vLLM {vllm.__version__}")
 
+    def _warm_up_grammars(self) -> None:
+        """vLLM reads the tokenizer again for its first grammar, and every stream would wait for that."""
+        forced = StructuredOutputsParams(grammar=call_grammar([{"name": "start_up"}]))
+        params = vllm.SamplingParams(max_tokens=1, structured_outputs=forced, detokenize=False)
+        prompt = self.engine.render({"prompt_token_ids": [0, 1], "cache_salt": "start-up"})
+        self.engine.add(self.engine.new_name(), prompt, params)
+        while self.engine.busy:
+            self.engine.step()
+
     def gauges(self) -> Gauges:
         return self.engine.meter.gauges
 
     def close(self) -> None:
+        super().close()
         self.engine.close()
 
     def remove(self, job: Job) -> None:
@@ -168,7 +183,7 @@ class VllmThinker(BaseThinker):
         self.engine.add(name, rendered, self._sampling(run, name, limit), job.request.priority, lora)
         self._runs[name], self._names[job] = run, name
 
-    def step(self) -> bool:
+    def step_engine(self) -> bool:
         # A paused job runs on: vLLM cannot hold one request back. Its `max_tokens` bounds what piles up.
         if not self.engine.busy:
             return False

@@ -92,7 +92,7 @@ class OmniInput(QwenInput):
 
     def receive(self, port: str, data: Any) -> None:
         if isinstance(data, Hidden):
-            # What another reader of the port asked for comes here too.
+            # A thinker of the user's own may send more than was asked for.
             layer = self._ask.layers[0]
             if layer in data.layers and (self._prompt is None or data.start < len(self._prompt.ids)):
                 self._states.append(data.states[:, data.layers.index(layer)])

@@ -1,6 +1,9 @@
 """Tool calls on the local engines: the prompt, what is spoken, and forced calls."""
 
 import json
+import threading
+import time
+from functools import reduce
 
 import jsonschema
 import pytest
@@ -17,6 +20,7 @@ from omni_orchestrate.stages.inputs.tools import read_tools
 from omni_orchestrate.stages.loading.checkpoint import Checkpoint, Weights
 from omni_orchestrate.stages.loading.tokenizer import Tokenizer
 from omni_orchestrate.stages.payloads import Prompt
+from omni_orchestrate.stages.thinker import grammars
 from omni_orchestrate.stages.thinker.prompts import InputProcessor
 from omni_orchestrate.stages.thinker.reply import Reply
 from omni_orchestrate.stages.thinker.stage import Thinker, ThinkerParams
@@ -33,6 +37,17 @@ PICK = {
     },
 }
 MORE_TOOLS = [*TOOLS, {"type": "function", "function": PICK}, {"type": "function", "function": {"name": "hang_up"}}]
+
+
+def tool_with(parameters):
+    return [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+
+
+def doubling(levels):
+    """A few kilobytes, which expand to 2**levels objects."""
+    inner = [{"$ref": f"#/$defs/{level}", "type": "object"} for level in range(levels + 1)]
+    definitions = {str(level + 1): {"properties": {"a": inner[level], "b": inner[level]}} for level in range(levels)}
+    return {"$defs": {"0": {}} | definitions, "properties": {"a": inner[-1]}}
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +79,7 @@ def job_for(spoken=(), journal=(), **fields):
 
 
 def prompt_of(tokenizer, **fields):
-    return InputProcessor(tokenizer, 300, 48, False, True).read(job_for(**fields), {}).ids
+    return InputProcessor(tokenizer, 300, 48, 2048, False, True).read(job_for(**fields), {}).ids
 
 
 def test_tools_calls_and_results_reach_the_template_as_transformers_gives_them(tokenizer, reference):
@@ -103,6 +118,7 @@ def test_a_model_whose_template_ignores_tools_refuses_them():
         ({"tools": TOOLS * 2}, "two functions called 'get_weather'"),
         ({"tools": TOOLS * 129}, "at most 128"),
         ({"tools": [{"type": "function", "function": {"name": 'a" b'}}]}, "a function's name"),
+        ({"tools": tool_with(reduce(lambda inner, _: {"items": inner}, range(2000), {}))}, "at most 100 deep"),
         ({"tool_choice": "required"}, "no `tools`"),
         ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "get_wether"}}}, "'get_weather'"),
         ({"tools": TOOLS, "tool_choice": "any"}, "must be"),
@@ -116,7 +132,7 @@ def test_bad_tools_are_refused_with_the_cause(fields, cause):
 def replied(tokenizer, text, crash_after=0, **fields):
     ids = tokenizer.encode(text + "<|im_end|>", markup=True)
     job = job_for(journal=[Tokens([id]) for id in ids[:crash_after]], **fields)
-    reply = Reply(job, Prompt([1]), tokenizer, frozenset(ids[-1:]), 999, CallReader(job, tokenizer, [], 300))
+    reply = Reply(job, Prompt([1]), tokenizer, frozenset(ids[-1:]), 999, CallReader(job, tokenizer, []))
     for id in ids[crash_after:]:
         if not reply.reason:
             reply.push(id)
@@ -151,6 +167,22 @@ def test_a_broken_call_is_reported_and_one_in_reasoning_or_past_the_first_is_non
     assert len(calls_of(replied(tokenizer, CALL * 2, parallel_tool_calls=False))) == 1
 
 
+def test_a_prompt_far_too_long_is_refused_before_it_is_tokenised(tokenizer, monkeypatch):
+    monkeypatch.delattr(Tokenizer, "chat")
+    call = {"id": "c", "function": {"name": "f", "arguments": "x" * 200_000}}
+    for fields in ({"text": "x" * 300_000}, {"messages": [{"role": "assistant", "tool_calls": [call]}] * 2}):
+        with pytest.raises(RequestError, match="characters") as refusal:
+            prompt_of(tokenizer, **fields)
+        assert refusal.value.code == "context_length_exceeded"
+
+
+def run(stage, *jobs):
+    """The stage is idle while a grammar is compiled."""
+    while live := [job for job in jobs if not job.done]:
+        harness.run(stage, *live)
+        time.sleep(0.005)
+
+
 class TestForced:
     @pytest.fixture(scope="class", params=[*BOTH, "overlap"])
     @staticmethod
@@ -169,7 +201,7 @@ class TestForced:
         named = {"type": "function", "function": {"name": "get_weather"}}
         jobs = [self.ask(stage, named if seed < 2 else "required", seed=seed, temperature=2) for seed in range(7)]
         jobs.insert(1, beside := self.ask(stage, "none", max_tokens=12))
-        harness.run(stage, *jobs)
+        run(stage, *jobs)
         assert harness.whole(jobs.pop(1), "tokens").ids == harness.whole(alone, "tokens").ids and not calls_of(beside)
         schemas = {tool["function"]["name"]: tool["function"].get("parameters", {"const": {}}) for tool in MORE_TOOLS}
         for job in jobs:
@@ -178,12 +210,41 @@ class TestForced:
             assert harness.outcome(job) == "stop"
             assert not harness.pieces(job, "text")
         assert [calls_of(job)[0][0] for job in jobs[:2]] == ["get_weather"] * 2
-        harness.run(stage, again := self.ask(stage, named, seed=0, journal=harness.recorded(jobs[0])))
+        run(stage, again := self.ask(stage, named, seed=0, journal=harness.recorded(jobs[0])))
         assert harness.pieces(again, "tool_calls") == harness.pieces(jobs[0], "tool_calls")
 
     def test_a_call_that_cannot_be_forced_or_finished_says_so(self, stage):
-        tools = [{"type": "function", "function": {"name": "f", "parameters": {"properties": {"a": {"type": "text"}}}}}]
-        with pytest.raises(RequestError, match="cannot be forced"):
-            self.ask(stage, "required", tools)
-        harness.run(stage, job := self.ask(stage, "required", max_tokens=5))
+        run(stage, job := self.ask(stage, "required", tool_with({"properties": {"a": {"type": "text"}}})))
+        assert "cannot be forced" in job.outbox[-1][1].message
+        run(stage, job := self.ask(stage, "required", max_tokens=5))
         assert (harness.outcome(job), calls_of(job)) == ("length", []) and "cut short" in job.warnings[0]
+
+    def test_other_replies_go_on_while_a_grammar_is_compiled(self, stage, monkeypatch):
+        go = threading.Event()
+        monkeypatch.setattr(grammars, "_check_cost", lambda _: go.wait(60))
+        forced, aborted, plain = (self.ask(stage, choice) for choice in ("required", "required", "none"))
+        stage.remove(aborted)
+        harness.run(stage, plain)
+        assert plain.done and not forced.outbox
+        go.set()
+        run(stage, forced)
+        assert len(calls_of(forced)) == 1 and not aborted.outbox
+
+    def test_a_pattern_that_forces_gigabytes_is_followed_a_token_at_a_time(self, stage):
+        text = {"type": "string", "pattern": "^((a{1000}){1000}){1000}$"}
+        run(stage, job := self.ask(stage, "required", tool_with({"properties": {"a": text}, "required": ["a"]})))
+        assert harness.outcome(job) == "length"
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [doubling(40), {"patternProperties": {f"^a{n}_": {"type": "string"} for n in range(4000)}}],
+    ids=["references", "patterns"],
+)
+def test_a_schema_that_expands_too_far_is_refused_and_many_usual_ones_are_not(tokenizer, schema):
+    compiler = grammars.GrammarCompiler(tokenizer, 300, lambda: None)
+    with pytest.raises(RequestError, match=r"more than 0\.5 s or 256 MiB"):
+        compiler.compile(grammars.call_grammar([{"name": "f", "parameters": schema}])).result()
+    many = [WEATHER | {"name": f"f{n}"} for n in range(128)]
+    assert not compiler.compile(grammars.call_grammar(many)).result().is_error()
+    compiler.close()
