@@ -91,8 +91,10 @@ class Result:
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write the audio in the format that the extension names, or else as WAV. It appears whole or not at all."""
+        if self.error:  # a file would look whole
+            raise ValueError(f"result '{self.id}' has no audio to save, since it failed: {self.error}")
         if self.audio is None or self.sample_rate is None:
-            raise ValueError(f"result '{self.id}' has no audio to save" + (f": {self.error}" if self.error else ""))
+            raise ValueError(f"result '{self.id}' has no audio to save")
         with whole_file(Path(path)) as content:
             write_audio(content, Path(path).suffix, self.audio, self.sample_rate)
         return Path(path)

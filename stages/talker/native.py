@@ -12,7 +12,7 @@ from ..contract import Gauges, Job, Setup
 from ..engine.cores import Cores
 from ..engine.engine import Engine
 from ..engine.memory import MemoryShare
-from ..errors import CANNOT_CLONE, RequestError
+from ..errors import CANNOT_CLONE, CodedError, ErrorCode, RequestError
 from ..loading.checkpoint import Weights
 from ..payloads import Audio, Frames
 from ..registry import find_family
@@ -86,8 +86,10 @@ class NativeTalker(Talker):
         for row in rows or ():
             if row.sequence.reason and not row.sequence.frames:
                 self._say_nothing(row.sequence.job)
+            elif row.sequence.reason == "length":
+                self._stop_at_limit(row.sequence)
             elif row.sequence.reason:
-                row.sequence.job.finish(row.sequence.reason)
+                row.sequence.job.finish()
         return rows is not None
 
     def _advance(self, job: Job) -> None:
@@ -99,9 +101,20 @@ class NativeTalker(Talker):
             if job.journal and self._family.ending(job.journal[-1].codes[-1]):  # the journal held it all
                 job.finish()
             elif len(sequence.frames) >= sequence.limit():
-                job.finish("length")
+                self._stop_at_limit(sequence)
         elif given.closed and not given.length:
             self._say_nothing(job)
+
+    def _stop_at_limit(self, sequence: TalkerSequence) -> None:
+        job, frames = sequence.job, len(sequence.frames)
+        if job.params.max_frames:
+            return job.finish("length")
+        if sequence.input_length + frames >= self.engine.context:
+            why = f"it filled the context of {self.engine.context} positions. Split the text."
+        else:
+            why = "it did not end within the budget for its text. Try another seed, or set `max_frames`."
+        message = f"the speech was cut at {frames * self._family.frame_seconds:.1f} s, because {why}"
+        job.cut_short(CodedError(message, code=ErrorCode.SPEECH_CUT))
 
     def _say_nothing(self, job: Job) -> None:
         job.emit("frames", Frames(np.zeros((0, self._family.predictor.codebooks), np.int64)))

@@ -194,14 +194,15 @@ def test_started_again_from_any_point_of_its_journal_the_talker_gives_equal_code
     assert codes(other) != codes(original)
 
 
-def test_a_talker_that_never_ends_stops_at_its_texts_budget_unless_max_frames_replaces_it(talker, thought):
+def test_a_talker_that_never_ends_fails_at_its_texts_budget_unless_max_frames_replaces_it(talker, thought):
     jobs = []
     for limit in (None, 70):
         job, _ = trickle(talker, thought, 1, max_frames=limit)
         talker.end(job, "tokens")
         jobs.append(job)
     run(talker, *jobs)
-    assert [(len(codes(job)), outcome(job)) for job in jobs] == [(50 + 12, "length"), (70, "length")]
+    assert [(len(codes(job)), outcome(job)) for job in jobs] == [(50 + 12, "error"), (70, "length")]
+    assert jobs[0].outbox[-1][1].failure.code == "speech_cut"
     with pytest.raises(RequestError, match="`max_frames` is 5000, but only 2048 fit"):
         speak(talker, REQUEST, thought, max_frames=5000)
 

@@ -6,7 +6,19 @@ from pathlib import Path
 
 import numpy as np
 
-from omni_orchestrate.stages import Audio, Embedding, Request, RequestError, Role, Scores, Settings, Stage, resumable
+from omni_orchestrate.stages import (
+    Audio,
+    Embedding,
+    ErrorCode,
+    Request,
+    RequestError,
+    Role,
+    Scores,
+    Settings,
+    Stage,
+    resumable,
+)
+from omni_orchestrate.stages.errors import CodedError
 
 RATE = 16_000
 
@@ -32,6 +44,7 @@ class Singer(Stage):
     """Writes and sings each word. A number is a tone, `wait:FILE` waits for that file, and `raise:...` raises.
 
     `...` is skipped, `quiet:WORD` is only written, and `long:MINUTES` is that much of a faint hum.
+    `end:length` ends as at a caller's limit, and `end:cut` as at a talker's own budget.
     """
 
     inputs = {"text": str}
@@ -76,6 +89,10 @@ class Singer(Stage):
             job.fail(LookupError(rest))
         elif kind == "refuse":
             job.fail(RequestError("that cannot be sung"))
+        elif word == "end:cut":
+            job.cut_short(CodedError("the song was cut", code=ErrorCode.SPEECH_CUT))
+        elif kind == "end":
+            job.finish(rest)
         elif kind == "quiet":
             job.emit("text", rest + "\n")
         elif kind == "long":
@@ -103,7 +120,9 @@ class Deaf(Stage):
     def add(self, job):
         texts = [message["content"].split() for message in job.request.messages]
         if (words := sum(map(len, texts))) > 10:
-            raise RequestError(f"the prompt takes {words} positions, but only 10 fit")
+            raise RequestError(
+                f"the prompt takes {words} positions, but only 10 fit", code=ErrorCode.CONTEXT_LENGTH_EXCEEDED
+            )
         job.emit("text", "+".join(text[0] for text in texts[::2]))
         job.finish()
 

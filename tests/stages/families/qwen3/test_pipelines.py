@@ -260,5 +260,6 @@ def test_a_stalled_feeder_times_out_and_the_next_utterance_may_outlast_300_frame
         with pytest.raises(RequestError, match=r"`limits\.feed_seconds`"):
             pipeline.generate(fed(stalling(STREAM["text"], go_on)))
         go_on.set()
-        result = pipeline.generate({"text": "x" * 22, "params": {"talker": {"temperature": 0}}})
-    assert (len(result.codes), len(result.audio), result.finish_reason) == (314, 314 * 1920, "length")
+        (result,) = pipeline.generate_many([{"text": "x" * 22, "params": {"talker": {"temperature": 0}}}])
+    assert (len(result.codes), len(result.audio), result.finish_reason) == (314, 314 * 1920, "error")
+    assert (result.error_code, result.ended_by) == ("speech_cut", "talker")
