@@ -12,7 +12,7 @@ import psutil
 import ray
 
 from ..graph.registry import NotAStage, find_stage
-from ..stages import Setup, SetupError, Stage
+from ..stages import Setup, SetupError, Stage, revisions
 from ..transport.endpoint import Endpoint, Poller
 from ..transport.messages import DRIVER, Hello, LostLink, Ready
 from ..transport.wire import typed
@@ -58,7 +58,7 @@ def _live(spawn: Spawn, endpoints: list[Endpoint], poller: Poller) -> Died:
     threads, name = _prepare(spawn), spawn.specs[0].replica
     stop_logs = forward_logs(endpoints[0].sender_to(spawn.driver), spawn.specs[0].assignment.stage, spawn.log_level)
     runners: dict[str, StageRunner] = {}
-    greetings, wake = [], Waker(poller)
+    greetings, wake, read = [], Waker(poller), revisions.hold(spawn.revisions)
     try:
         with contextlib.ExitStack() as cleanup:
             for spec, endpoint in zip(spawn.specs, endpoints, strict=True):
@@ -79,7 +79,7 @@ def _live(spawn: Spawn, endpoints: list[Endpoint], poller: Poller) -> Died:
                 )
             for endpoint, ready in zip(endpoints, greetings, strict=True):
                 endpoint.neighbours = {replica: runner.handle for replica, runner in runners.items()}
-                endpoint.send(DRIVER, ready)
+                endpoint.send(DRIVER, msgspec.structs.replace(ready, revisions=read))
             serve(list(runners.values()), poller)
             stop_logs()  # the driver may be gone before the stages have closed
     except (Exception, SystemExit):

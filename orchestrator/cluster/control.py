@@ -82,6 +82,7 @@ class Spawn(_Control, frozen=True):
     python_path: list[str]
     log_level: int
     home: str | None  # the user's, where Ray's processes have a private one
+    revisions: dict[str, str] = {}  # the hub names that other replicas have read, as NAME@COMMIT
 
 
 class Kill(_Control, frozen=True):

@@ -135,6 +135,8 @@ class Replicas:
         self._endpoint.connect(replica.name, hello.address, watch=True)
 
     def on_ready(self, replica: ReplicaState, ready: m.Ready) -> None:
+        if cause := self._spawner.adopt_revisions(ready.revisions):
+            return self.replace(replica, cause, counts=False)
         replica.ready, replica.ready_at, process = ready, time.monotonic(), replica.process
         self._publish()
         count = len(self._all())

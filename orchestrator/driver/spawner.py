@@ -38,6 +38,7 @@ class Spawner:
         self.seconds = max(graph.limits.placement_seconds, _SPAWN_SECONDS) + cluster.setup_seconds
         self._loads_alone = {name for name, node in graph.nodes.items() if node.loads_alone}
         self._waiting: list[Process] = []
+        self._revisions: dict[str, str] = {}
         self.by_name: dict[str, ReplicaState] = {}  # by the name of their current life, so the past is never found
 
     def spawn(self, *processes: Process) -> None:
@@ -59,6 +60,14 @@ class Spawner:
                 self._waiting.append(process)
             else:
                 self._spawn(process)
+
+    def adopt_revisions(self, read: dict[str, str]) -> str | None:
+        """The first replica to load a hub name fixes its commit for all. Returns why this one must load again."""
+        for name, pinned in read.items():
+            if (first := self._revisions.get(name, pinned)) != pinned:
+                return f"loaded {pinned}, but another replica has {first}."
+        self._revisions |= read
+        return None
 
     def forget(self, process: Process) -> None:
         """What it says from now on is ignored."""
@@ -87,6 +96,7 @@ class Spawner:
                 python_path=self._python_path,
                 log_level=min(logging.INFO, logging.getLogger().level),
                 home=self._home,
+                revisions=self._revisions,
             )
         )
 

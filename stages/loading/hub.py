@@ -5,6 +5,7 @@ import re
 from functools import cache
 from pathlib import Path
 
+from .. import revisions
 from ..errors import SetupError
 
 log = logging.getLogger(__name__)
@@ -51,7 +52,7 @@ def library_source(model: str) -> tuple[str, str | None]:
     """The name and revision for a library that fetches files itself. With the hub out of reach, it is a folder."""
     if not is_hub_name(model):
         return Path(model).expanduser().as_posix(), None
-    snapshot = _stranded_snapshot(model)
+    snapshot = _stranded_snapshot(model := revisions.held(model))
     return (str(snapshot), None) if snapshot else split_revision(model)
 
 
@@ -66,7 +67,7 @@ def _find(model: str, name: str, *, optional: bool) -> Path | None:
     import huggingface_hub as hub
     from huggingface_hub import errors
 
-    repository, revision = split_revision(model)
+    repository, revision = split_revision(model := revisions.held(model))
     try:
         if revision and _COMMIT.fullmatch(revision):  # a commit never changes, so what the cache knows of it holds
             known = hub.try_to_load_from_cache(repository, name, revision=revision)
@@ -74,7 +75,7 @@ def _find(model: str, name: str, *, optional: bool) -> Path | None:
                 return Path(known) if isinstance(known, str) else None  # else it is the hub's marker of absence
             if optional and (hub.is_offline_mode() or _stranded_snapshot(model)):
                 return None
-        return Path(hub.hf_hub_download(repository, name, revision=revision))
+        path = Path(hub.hf_hub_download(repository, name, revision=revision))
     except Exception as error:  # the hub's client lets its HTTP library's errors through
         cause = error.__cause__ or error if isinstance(error, errors.LocalEntryNotFoundError) else error
         # A mirror answers a plain 404, without the hub's code for a missing file.
@@ -84,6 +85,8 @@ def _find(model: str, name: str, *, optional: bool) -> Path | None:
             f"model '{model}' is not a folder, and its {name} could not be fetched from the hub ({_reason(cause)}). "
             f"{_remedy(cause)}"
         ) from error
+    revisions.note(model, f"{repository}@{path.parents[name.count('/')].name}")
+    return path
 
 
 @cache

@@ -1,6 +1,7 @@
 """Models on the hub, against a mock of it on loopback: failures, absent files and revisions."""
 
 import contextlib
+import itertools
 import json
 import os
 import signal
@@ -21,12 +22,12 @@ from support.tiny_llms import greedy, make_llm, prompt
 from omni_orchestrate import Pipeline, StageError
 from omni_orchestrate.driver.models import pin_models
 from omni_orchestrate.graph.graph import Graph
-from omni_orchestrate.stages import SetupError
+from omni_orchestrate.stages import SetupError, revisions
 from omni_orchestrate.stages.families.piper.voice import pin_voice
 from omni_orchestrate.stages.loading import hub as our_hub
 from omni_orchestrate.stages.loading.checkpoint import Checkpoint
 from omni_orchestrate.stages.loading.download import download_model
-from omni_orchestrate.stages.loading.hub import find_file, library_source
+from omni_orchestrate.stages.loading.hub import find_file, library_source, pin, require_file
 from omni_orchestrate.stages.loading.tokenizer import load_tokenizer
 from omni_orchestrate.stages.options import ModelOptions
 from omni_orchestrate.stages.thinker.stage import Thinker
@@ -240,3 +241,50 @@ def test_download_fetches_only_the_weights_that_are_loaded(hub, tmp_path, read, 
     assert {file for _, file in hub.requests if file} == {name for name in read if name.endswith(".json")}
     download_model(NAME)
     assert {file for _, file in hub.requests if file} == set(read)
+
+
+def test_a_worker_reads_a_name_at_one_commit_although_main_moves(hub, monkeypatch):
+    monkeypatch.setattr(revisions, "_held", None)
+    read = revisions.hold({})
+    assert pin(NAME) == PINNED
+    hub.refs["main"] = SECOND
+    assert (pin(NAME), library_source(NAME), read) == (PINNED, (NAME, FIRST), {NAME: PINNED})
+    revisions.hold({NAME: f"{NAME}@{SECOND}"})
+    hub.refs["main"] = FIRST
+    assert require_file(NAME, "config.json").parent.name == SECOND
+
+
+TWO_CACHES = """
+import os
+from omni_orchestrate.stages import Stage
+
+class Reader(Stage):
+    outputs = {"text": str}
+
+    def __init__(self, setup):
+        os.environ |= {"HF_ENDPOINT": %r, "HF_HUB_CACHE": %r + setup.name}
+        from omni_orchestrate.stages.loading.hub import require_file
+        self.commit = require_file(setup.model, "config.json").parent.name
+
+    def add(self, job):
+        job.emit("text", self.commit)
+        job.finish()
+"""
+
+
+@pytest.mark.slow
+def test_replicas_that_resolve_a_name_themselves_agree_also_after_a_crash(hub, cluster, tmp_path):
+    class Moving(dict):  # `main` is another commit at each look
+        commits = itertools.cycle([FIRST, SECOND])
+
+        def get(self, revision, default):
+            return next(self.commits) if revision == "main" else default
+
+    hub.refs = Moving()
+    (tmp_path / "own.py").write_text(TWO_CACHES % (hub.url, str(tmp_path / "cache_")))
+    stages = {name: {"uses": "own.py:Reader"} for name in "ab"}
+    with Pipeline.from_yaml(graph_file(tmp_path, stages, {name: f"{name}.text" for name in stages})) as pipeline:
+        (commit,) = set(pipeline.generate("").outputs.values())
+        for name in stages:
+            os.kill(replica(pipeline, name).pid, signal.SIGKILL)
+            assert set(pipeline.generate("").outputs.values()) == {commit}
