@@ -94,14 +94,12 @@ class _Pipe(io.BytesIO):
 class AudioEncoder:
     """It blocks, so call it off the event loop, one call at a time.
 
-    With `whole`, all bytes come from `end`, and the file's header states its length. With `file`, they go there.
+    With `file`, the bytes go there and none are returned, and the file's header states its length.
     """
 
-    def __init__(
-        self, format: str, rate: int, speed: float = 1, *, whole: bool = False, file: BinaryIO | None = None
-    ) -> None:
-        self._format, self._rate, self._speed, self._whole = format, rate, speed, whole
-        self._buffer = io.BytesIO() if whole else _Pipe()
+    def __init__(self, format: str, rate: int, speed: float = 1, *, file: BinaryIO | None = None) -> None:
+        self._format, self._rate, self._speed = format, rate, speed
+        self._buffer = _Pipe()
         self._file = file or self._buffer
         self._retimer: Retimer | None = None
         self._stream: av.AudioStream | None = None
@@ -128,7 +126,7 @@ class AudioEncoder:
             self._retimer = self._retimer or Retimer(sample_rate, self._rate, self._speed)
             samples = self._retimer.push(samples)
         self._write(samples)
-        return b"" if self._whole else self._take()
+        return self._take()
 
     def end(self) -> bytes:
         if self._retimer:

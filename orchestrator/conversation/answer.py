@@ -71,6 +71,8 @@ class Answer:
         if self._retimer:
             self._say(self._retimer.end())
         self._speech.is_whole = True
+        result.warnings += self._around.requests.left_out(self._settings)
+        result.warnings += self._around.history.new_losses() if self.response.in_history else []
         for warning in result.warnings:
             self._tell("warning", warning)
         if reason := _INCOMPLETE.get(result.finish_reason):

@@ -14,7 +14,7 @@ from .answer import Answer, Surroundings, cut_off
 from .events import ConversationEvent, EventType, Item, Outbox
 from .hearing import Hearing
 from .history import Entry, History, messages
-from .requests import Requests, Running
+from .requests import NO_TOOLS, Requests, Running
 from .settings import ConversationSettings, TurnDetection
 from .speech import InputClock
 from .turns import Mark, Turns
@@ -149,10 +149,7 @@ class Conversation:
             raise Busy(f"the conversation already has an active response, {self._answering.response.id}")
         if aside and sum(not each.response.in_history for each in self._answers) >= _ASIDES:
             raise RequestError(f"{_ASIDES} responses are already running outside the conversation")
-        entries = self._history.entries
-        if items is not None:
-            known = {entry.item.id: entry for entry in entries}
-            entries = [known.get(item.id) or Entry(item) for item in items]
+        entries = self._history.entries if items is None else self._history.resolve(items)
         if not aside:
             self._drop_draft()
         return self._release(Answer(self._around, entries, own, metadata=metadata, in_history=not aside))
@@ -339,7 +336,7 @@ class Conversation:
         self._check_open()
         self._requests.check(settings := self._settings.changed(changes))
         if settings.tools and not self._requests.takes_tools:
-            self._warn("tools", "the graph's thinker takes no tools, so it answers without them")
+            self._warn("tools", NO_TOOLS)
         return settings
 
     def _check_open(self) -> None:

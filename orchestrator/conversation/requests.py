@@ -11,10 +11,13 @@ from ..errors import PipelineError
 from ..graph.interface import Interface
 from ..pipeline import Pipeline
 from ..results import Event, Result
-from ..stages import ErrorCode, RequestError, Tokens
+from ..stages import ErrorCode, Request, RequestError, Tokens
+from ..stages.inputs.tools import read_tools
 from .events import Item, new_id
 from .history import Entry, Forgetting, messages, sound_part
 from .settings import ConversationSettings
+
+NO_TOOLS = "the graph's thinker takes no tools, so it answers without them"
 
 _GREETING = [{"role": "user", "content": "Hello."}]  # where there is nothing at all to answer
 _NEXT_TURN = 96  # tokens. So much room is made while the last answer plays, and not when the next is awaited.
@@ -59,8 +62,14 @@ class Requests:
         """Raises the `RequestError` that its first answer would."""
         if len(settings.instructions or "") > (most := self.graph.conversation.history_characters):
             raise RequestError(f"`instructions` has more than {most:,} characters, `conversation.history_characters`")
+        if read_tools(Request(**_tools(settings))).forced and not self.takes_tools:
+            raise RequestError("`tool_choice` demands a call, but the graph's thinker takes no tools")
         if self.names.answers:
-            plan_request(self.graph, self.answer([], settings) | _tools(settings), local_files=False)
+            plan_request(self.graph, self.answer([], settings), local_files=False)
+
+    def left_out(self, settings: ConversationSettings) -> list[str]:
+        """Warnings of the settings that an answer does not follow."""
+        return [NO_TOOLS] if settings.tools and settings.tool_choice != "none" and not self.takes_tools else []
 
     async def transcribe(self, sound: bytes, settings: ConversationSettings) -> str:
         message = {"role": "user", "content": [sound_part(sound)]}

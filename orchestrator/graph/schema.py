@@ -108,6 +108,7 @@ class ServeOptions(Settings, frozen=True):
     name: Annotated[str, Meta(min_length=1)] | None = None  # of the model, as clients see it; None takes the graph's
     voices: dict[str, str] = {}  # a client's name for a voice, to the model's. OpenAI's other names get the default.
     body_mib: Annotated[int, Meta(ge=1)] = 48  # holds the largest sound that a stage takes, as base64
+    reply_mib: Annotated[int, Meta(ge=1, le=4095)] = 256  # of audio that is not streamed. WAV holds under 4 GiB.
     upload_seconds: Annotated[float, Meta(gt=0)] = 30  # for which a client may send nothing in the middle of a request
     speech_characters: Annotated[int, Meta(ge=1)] = 4096
     # The stage params that a request may set. A list of what is safe, since a stage's own param may name a file.

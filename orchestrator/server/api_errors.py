@@ -59,6 +59,12 @@ class ApiError(HTTPException):
     def __str__(self) -> str:
         return self.detail
 
+    def renamed(self, field: str, name: str) -> "ApiError":
+        """For a route that calls a field of the request by another name."""
+        self.detail = self.detail.replace(f"`{field}`", f"`{name}`")
+        self.param = name if self.param == field else self.param
+        return self
+
     def body(self) -> dict[str, Any]:
         kind = _TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
         fields = {"message": str(self), "type": kind, "param": self.param, "code": self.code}

@@ -58,7 +58,7 @@ def make_app(service: Service, key: str | None, admin_key: str | None = None) ->
             allow_origins=origins,
             allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],  # OpenAI's SDK sends a dozen of its own
-            expose_headers=["x-request-id", "retry-after", "x-warnings"],
+            expose_headers=["x-request-id", "retry-after", "x-warnings", "x-finish-reason"],
         )
     for kind in (RequestError, PipelineError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _refuse)

@@ -4,21 +4,33 @@ import asyncio
 import contextlib
 import json
 import time
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator
 from typing import Any
 
 import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from ..results import Result
 from .api_errors import ApiError, explain, log, log_failure
 from .service import Service
 
-JSON, SSE = "application/json", "text/event-stream"
+JSON, SSE, TEXT = "application/json", "text/event-stream", "text/plain; charset=utf-8"
 CLIENT_LEFT = 499  # as in nginx's logs
 _LINGER_SECONDS = 1  # after an error event: a browser drops what it has not yet read when the connection breaks
 
-Pieces = AsyncGenerator[bytes, None]
+
+class Headers(dict[str, str]):
+    """More of a response's headers. They come before its first bytes."""
+
+
+Pieces = AsyncGenerator[bytes | Headers, None]
+
+
+def ending_headers(result: Result) -> Headers:
+    """How a request ended, for a body that has no place to say so."""
+    warnings = {"x-warnings": json.dumps(result.warnings)} if result.warnings else {}
+    return Headers({"x-finish-reason": result.finish_reason, **warnings})
 
 
 def event(data: Any) -> bytes:
@@ -31,24 +43,13 @@ class GraphResponse(Response):
     After that, a failure closes the connection without the final chunk, which is the one signal that every client
     notices. All the while it listens for the client to leave.
 
-    JSON, and a reply marked `whole`, must come as one piece, whose length the headers state.
+    JSON and plain text must come as one piece, unless `Headers` state the length.
     """
 
-    def __init__(
-        self,
-        service: Service,
-        id: str,
-        pieces: Pieces,
-        media_type: str,
-        *,
-        whole: bool = False,
-        warnings: Sequence[str] = (),
-    ) -> None:
-        """`warnings` is read when the headers are sent."""
+    def __init__(self, service: Service, id: str, pieces: Pieces, media_type: str) -> None:
         super().__init__()
-        self._warnings = warnings
         self._service, self._id, self._pieces, self._media_type = service, id, pieces, media_type
-        self._whole = whole or media_type == JSON
+        self._own_headers = Headers({"content-type": media_type, "x-request-id": id, "cache-control": "no-store"})
         self._begun = self._ended = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -78,8 +79,10 @@ class GraphResponse(Response):
     async def _write(self, send: Send) -> None:
         async with contextlib.aclosing(self._pieces):
             async for piece in self._pieces:
-                if piece:
-                    await self._begin(send, len(piece) if self._whole else None)
+                if isinstance(piece, Headers):
+                    self._own_headers |= piece
+                elif piece:
+                    await self._begin(send, len(piece) if self._media_type in (JSON, TEXT) else None)
                     await send({"type": "http.response.body", "body": piece, "more_body": True})
         await self._begin(send, 0)
         self._ended = True
@@ -88,11 +91,9 @@ class GraphResponse(Response):
     async def _begin(self, send: Send, length: int | None) -> None:
         if not self._begun:
             self._begun = True
-            headers = {"content-type": self._media_type, "x-request-id": self._id, "cache-control": "no-store"}
-            # The second asks nginx not to hold pieces back.
-            headers |= {"x-accel-buffering": "no"} if length is None else {"content-length": str(length)}
-            headers |= {"x-warnings": json.dumps(self._warnings)} if self._warnings else {}
-            raw = [(name.encode(), value.encode()) for name, value in headers.items()]
+            # The first asks nginx not to hold pieces back.
+            usual = {"x-accel-buffering": "no"} if length is None else {"content-length": str(length)}
+            raw = [(name.encode(), value.encode()) for name, value in (usual | self._own_headers).items()]
             await send({"type": "http.response.start", "status": 200, "headers": raw})
 
 

@@ -180,6 +180,7 @@ class ErrorDetail(BaseModel):
     type: str
     param: str | None
     code: str | None
+    stage: str | None = None
 
 
 class ErrorBody(BaseModel):

@@ -74,7 +74,9 @@ def test_a_streamed_wav_is_one_plain_header_and_the_pcm():
 
 
 def test_a_whole_wav_states_its_length():
-    with wave.open(io.BytesIO(encode(two_tones(), "wav", 24000, whole=True))) as file:
+    written = io.BytesIO()
+    assert encode(two_tones(), "wav", 24000, file=written) == b""
+    with wave.open(io.BytesIO(written.getvalue())) as file:
         assert (file.getnframes(), file.getframerate(), file.getnchannels()) == (31200, 24000, 1)
 
 

@@ -11,7 +11,7 @@ import av
 import numpy as np
 import pytest
 
-from omni_orchestrate import Result
+from omni_orchestrate import Result, StageError
 
 
 def tone(rate):
@@ -69,3 +69,9 @@ def test_a_full_disk_names_the_file_and_keeps_the_old_one(tmp_path, name):
 def test_results_do_not_import_pyav():
     code = "import sys, omni_orchestrate.results; print('av' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
+def test_the_audio_of_a_failed_request_is_not_saved_as_if_whole(tmp_path):
+    with pytest.raises(ValueError, match="since it failed: stage 'talker' was cut"):
+        tone(8000).fail(StageError("talker", "was cut")).save(tmp_path / "a.wav")
+    assert not list(tmp_path.iterdir())

@@ -103,7 +103,9 @@ def test_a_stored_voice_equals_its_clip_inline_in_a_call_in_a_batch_and_after_a_
             await call.write("Hello.")
             return (sound_of(await call.until("response.done")) * 32767).round().astype("<i2").tobytes()
 
+    assert not upload(server).json()["replaced"]
     reply = upload(server).json()
+    assert reply["replaced"]
     assert (reply["id"], reply["voice"]["ref_text"], reply["voice"]["file_size"]) == ("Ann", SAID, len(CLIP))
     listed = server.http.get("/v1/audio/voices").json()
     assert listed["voices"][-1]["id"] == "Ann" and listed["uploaded_voices"] == [reply["voice"]]

@@ -64,7 +64,7 @@ def coding(format: AudioFormat) -> tuple[str, int]:
     return _FORMATS[format.type]
 
 
-def settings_of(capabilities: Capabilities, options: SessionOptions) -> dict[str, Any]:
+def settings_of(capabilities: Capabilities, options: SessionOptions, field: str = "session") -> dict[str, Any]:
     heard, said, choice = options.audio.input, options.audio.output, options.tool_choice
     detection = heard.turn_detection and heard.turn_detection.model_dump()
     if detection and options.type == "transcription":
@@ -72,7 +72,7 @@ def settings_of(capabilities: Capabilities, options: SessionOptions) -> dict[str
     limit = None if options.max_output_tokens == "inf" else options.max_output_tokens
     return {
         "instructions": options.instructions or None,
-        "voice": capabilities.own_voice(voice_name(said.voice)),
+        "voice": capabilities.voice(voice_name(said.voice), f"{field}.audio.output.voice"),
         "tools": [
             {"type": "function", "function": tool.model_dump(exclude={"type"}, exclude_none=True)}
             for tool in options.tools

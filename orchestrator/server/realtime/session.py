@@ -32,6 +32,7 @@ T = TypeVar("T")
 _UNREAD = 64  # events. With more waiting, the client's own wait too.
 _REST_SECONDS = 0.12
 _SMALL = 1 << 16  # bytes
+_LONGEST_SECONDS = 2000  # of sound in one event, which is decoded at once. OpenAI's 15 MiB of G.711 fit.
 _CODES: dict[type, str | None] = {
     Busy: "conversation_already_has_active_response",
     TooShort: "input_audio_buffer_commit_empty",
@@ -144,17 +145,22 @@ class RealtimeSession(Conversation):
             raise ApiError("a transcription session makes no responses", "type")
         own, given = validated(changes, ResponseOptions, "response"), _without_nulls(changes)
         new = options.updated(self._capabilities, self._options, given, "response")
-        items = None if own.input is None else [self._input_item(body) for body in own.input]
-        settings = options.settings_of(self._capabilities, new)
+        items = None if own.input is None else self._input_items(own.input)
+        settings = options.settings_of(self._capabilities, new, "response")
         id = self.respond(metadata=own.metadata, items=items, aside=own.conversation == "none", **settings)
         self._events.formats[id] = options.coding(new.audio.output.format)[0]
 
-    def _input_item(self, body: ItemBody) -> Item:
-        if any(part.audio for part in body.content):
-            raise ApiError("`response.input` takes no sound. Create an item, and refer to that.", "response.input")
-        if body.type == "item_reference":
-            return self._history.find(_required(body.id, "response.input[].id")).item
-        return read_item(body, "response.input")
+    def _input_items(self, bodies: list[ItemBody]) -> list[Item]:
+        known, items = {item.id: item for item in self.history}, []
+        for body in bodies:
+            if any(part.audio for part in body.content):
+                raise ApiError("`response.input` takes no sound. Create an item, and refer to that.", "response.input")
+            if body.type == "item_reference":
+                id = _required(body.id, "response.input[].id")
+                items.append(known.get(id) or self._history.find(id).item)  # which raises
+            else:
+                items.append(read_item(body, "response.input"))
+        return items
 
     def _decoded(self, audio: str, before: bytes = b"") -> tuple[Array, bytes, int]:
         """The samples, what is left over, and their rate."""
@@ -163,6 +169,8 @@ class RealtimeSession(Conversation):
         except ValueError as error:
             raise ApiError(f"`audio` is not base64: {error}", "audio") from None
         format, rate = options.coding(self._options.audio.input.format)
+        if len(data) > _LONGEST_SECONDS * rate * (2 if format == "pcm" else 1):
+            raise ApiError(f"one event may have {_LONGEST_SECONDS} s of `audio`. Send it in several.", "audio")
         whole = len(data) - len(data) % 2 if format == "pcm" else len(data)
         return decode_raw(data[:whole], format), data[whole:], rate
 

@@ -19,6 +19,7 @@ from ..capabilities import CHAT, check_rate
 from ..response import JSON, SSE, GraphResponse, Pieces, event
 from ..schemas import ChatBody, ChatMessage, voice_name
 from ..service import REMEMBERED, Service
+from ..whole_audio import WholeAudio
 
 _TRANSCRIPT_SECONDS = 3600
 
@@ -43,11 +44,9 @@ def complete(service: Service, body: ChatBody) -> GraphResponse:
             raise ApiError(
                 f"there is no extra output {name!r}. {suggest(name, capabilities.other_texts)}", "extra_outputs"
             )
-    encoder = None
+    format = (body.audio.format or ("pcm16" if body.stream else "wav")).removesuffix("16")
     if speaks:
-        format = (body.audio.format or ("pcm16" if body.stream else "wav")).removesuffix("16")
         check_rate(format, body.audio.sample_rate, "audio.sample_rate")
-        encoder = AudioEncoder(format, body.audio.sample_rate, whole=not body.stream)
     sampling = {
         "max_tokens": body.max_completion_tokens or body.max_tokens,
         "temperature": body.temperature,
@@ -56,6 +55,7 @@ def complete(service: Service, body: ChatBody) -> GraphResponse:
         "thinking": body.chat_template_kwargs.enable_thinking,
     }
     messages = [_message(service, message, index) for index, message in enumerate(body.messages)]
+    _check_transcripts(service, body.messages, messages)
     spoken = [capabilities.audio, *capabilities.timed(body.word_timestamps)] if speaks else []
     id = request_id()
     request = {
@@ -69,7 +69,7 @@ def complete(service: Service, body: ChatBody) -> GraphResponse:
         "outputs": [capabilities.text, *spoken, *body.extra_outputs],
         "params": capabilities.params(body.params, sampling),
     }
-    completion = _Completion(service, request, encoder)
+    completion = _Completion(service, request, (format, body.audio.sample_rate) if speaks else None)
     if body.stream:
         return GraphResponse(service, id, completion.streamed(body.stream_options.include_usage), SSE)
     return GraphResponse(service, id, completion.whole(), JSON)
@@ -91,6 +91,19 @@ def _message(service: Service, message: ChatMessage, index: int) -> dict[str, An
     return {"role": message.role, "content": transcript, "tool_calls": message.tool_calls}
 
 
+def _check_transcripts(service: Service, given: list[ChatMessage], messages: list[dict[str, Any]]) -> None:
+    """An id of a few bytes stands for a whole transcript, and may come many times."""
+    named = (
+        message
+        for sent, message in zip(given, messages, strict=True)
+        if sent.audio and sent.audio.transcript is None and not _has_content(sent)
+    )
+    most = service.capabilities.graph.conversation.history_characters
+    if sum(len(message["content"]) for message in named) > most:
+        limit = f"{most:,} characters, the graph's `conversation.history_characters`"
+        raise ApiError(f"the transcripts of the spoken replies in `messages` have more than {limit}", "messages")
+
+
 def _has_content(message: ChatMessage) -> bool:
     """Beside a spoken reply's id, a client may put null, "" (as LangChain does), no parts, or an empty text part."""
     if isinstance(message.content, list):
@@ -108,8 +121,9 @@ def _last_text(messages: list[dict[str, Any]]) -> str:
 
 
 class _Completion:
-    def __init__(self, service: Service, request: dict[str, Any], encoder: AudioEncoder | None) -> None:
-        self._service, self._request, self._encoder = service, request, encoder
+    def __init__(self, service: Service, request: dict[str, Any], coding: tuple[str, int] | None) -> None:
+        """`coding` is the format and the rate of its audio, if it has any."""
+        self._service, self._request, self._coding = service, request, coding
         self._head = {
             "id": f"chatcmpl-{request['id']}",
             "created": int(time.time()),
@@ -121,11 +135,19 @@ class _Completion:
         self._opened = False
 
     async def whole(self) -> Pieces:
+        if not self._coding:
+            yield msgspec.json.encode(await self._reply(None))
+            return
+        with WholeAudio(*self._coding, 1, self._service.capabilities.graph.serve.reply_mib) as audio:
+            async for piece in audio.in_json(await self._reply(audio)):
+                yield piece
+
+    async def _reply(self, audio: WholeAudio | None) -> dict[str, Any]:
         words = []
         async with self._service.run(self._request, played=False) as run:
             async for piece in run:
-                if self._encoder and piece.sample_rate:
-                    await self._encoder.apush(piece.data, piece.sample_rate)
+                if audio and piece.sample_rate:
+                    await audio.add(piece)
                 elif piece.output == self._service.capabilities.words:
                     words += piece.data
                 elif isinstance(piece.data, ToolCall):
@@ -133,9 +155,10 @@ class _Completion:
                 else:
                     self._texts[piece.output].append(piece.data)
         text = "".join(self._texts.pop(self._service.capabilities.text, []))
-        message: dict[str, Any] = {"role": "assistant", "content": None if self._encoder else text, "refusal": None}
-        if self._encoder:
-            data = await asyncio.to_thread(self._encoder.end)
+        message: dict[str, Any] = {"role": "assistant", "content": None if audio else text, "refusal": None}
+        if audio:
+            await audio.end()
+            data = audio.placeholder
             message["audio"] = {"id": self._audio_id, "data": data, "transcript": text, "expires_at": self._keep(text)}
         if self._calls:
             message |= {"content": message["content"] or None, "tool_calls": self._calls}
@@ -146,10 +169,11 @@ class _Completion:
         reply |= _warnings(run.result)
         if self._texts:
             reply["extra_outputs"] = {output: "".join(pieces) for output, pieces in self._texts.items()}
-        yield msgspec.json.encode(reply)
+        return reply
 
     async def streamed(self, include_usage: bool) -> Pieces:
-        encoder, text, held = self._encoder, self._service.capabilities.text, b""
+        encoder = AudioEncoder(*self._coding) if self._coding else None
+        text, held = self._service.capabilities.text, b""
         async with self._service.run(self._request) as run:
             async for piece in run:
                 if encoder and piece.sample_rate:
@@ -193,7 +217,7 @@ class _Completion:
         opening = b""
         if not self._opened:  # once, because clients join the strings of all deltas
             self._opened = True
-            empty = {"audio": {"id": self._audio_id, "transcript": ""}} if self._encoder else {"content": ""}
+            empty = {"audio": {"id": self._audio_id, "transcript": ""}} if self._coding else {"content": ""}
             opening = self._chunk({"role": "assistant", **empty})
         choice = {"index": 0, "delta": delta, "logprobs": None, "finish_reason": finish_reason}
         return opening + event({**self._head, "object": "chat.completion.chunk", "choices": [choice], **more})

@@ -26,8 +26,10 @@ def embed(service: Service, body: EmbeddingsBody) -> GraphResponse:
         vectors = [embedding.vector.astype("<f4") for embedding in embeddings]
         if body.dimensions not in (None, width := len(vectors[0])):
             raise ApiError(f"`dimensions` can only be {width}, the model's own", "dimensions")
-        values = [vector.tobytes() if body.encoding_format == "base64" else vector.tolist() for vector in vectors]
-        data = [{"object": "embedding", "index": index, "embedding": value} for index, value in enumerate(values)]
+        # One vector at a time: as Python's floats, the most inputs of a wide model would take hundreds of MiB.
+        values = (vector.tobytes() if body.encoding_format == "base64" else vector.tolist() for vector in vectors)
+        encoded = [msgspec.Raw(msgspec.json.encode(value)) for value in values]
+        data = [{"object": "embedding", "index": index, "embedding": value} for index, value in enumerate(encoded)]
         tokens = sum(embedding.tokens for embedding in embeddings)
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}
         return _reply(service, data, warnings, usage=usage)

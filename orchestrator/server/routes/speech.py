@@ -4,19 +4,19 @@ import asyncio
 import math
 from typing import Any
 
-import msgspec
 from msgspec.structs import replace
 
 from ...audio_encoding import MEDIA_TYPES, AudioEncoder
-from ...results import Event
+from ...results import Event, Result
 from ...stages import Word
 from ...stages.errors import CANNOT_CLONE
 from ..api_errors import ApiError
 from ..caller import request_id
 from ..capabilities import SPEECH, Capabilities, check_rate
-from ..response import JSON, SSE, GraphResponse, Pieces, event
+from ..response import JSON, SSE, GraphResponse, Headers, Pieces, ending_headers, event
 from ..schemas import SpeechBody, voice_name
 from ..service import Service
+from ..whole_audio import WholeAudio
 
 # Clients want `usage`, but not every voice has tokens. This is the rate of Qwen's codecs.
 _TOKENS_PER_SECOND = 12.5
@@ -40,11 +40,9 @@ def speak(service: Service, body: SpeechBody) -> GraphResponse:
     }
     if body.stream_format == "sse":
         return GraphResponse(service, id, _events(service, request, body), SSE)
-    if body.word_timestamps:
-        return GraphResponse(service, id, _with_words(service, request, body), JSON)
-    warnings: list[str] = []
-    pieces, media_type = _audio(service, request, body, warnings), MEDIA_TYPES[body.response_format]
-    return GraphResponse(service, id, pieces, media_type, whole=not body.stream, warnings=warnings)
+    media_type = JSON if body.word_timestamps else MEDIA_TYPES[body.response_format]
+    write = _streamed if body.stream and not body.word_timestamps else _whole
+    return GraphResponse(service, id, write(service, request, body), media_type)
 
 
 def _voice(capabilities: Capabilities, body: SpeechBody) -> dict[str, Any]:
@@ -66,44 +64,74 @@ def check_input(capabilities: Capabilities, text: str, field: str) -> None:
         raise ApiError(f"`{field}` is blank", field)
 
 
-async def _audio(service: Service, request: dict[str, Any], body: SpeechBody, warnings: list[str]) -> Pieces:
-    encoder = AudioEncoder(body.response_format, body.rate, body.speed, whole=not body.stream)
-    async with service.run(request, body.speed, played=body.stream) as run:
+async def _streamed(service: Service, request: dict[str, Any], body: SpeechBody) -> Pieces:
+    encoder = AudioEncoder(body.response_format, body.rate, body.speed)
+    async with service.run(request, body.speed) as run:
         async for piece in run:
             yield await _encode(encoder, piece)
-    warnings += run.result.warnings
     yield await asyncio.to_thread(encoder.end)
 
 
+async def _whole(service: Service, request: dict[str, Any], body: SpeechBody) -> Pieces:
+    with _whole_audio(service, body) as audio:
+        words, result = await _gather(service, request, body, audio)
+        if body.word_timestamps:
+            reply = {"audio": audio.placeholder, "duration": round(audio.seconds, 4), "words": words}
+            async for piece in audio.in_json(reply | {"warnings": []} | ending(result.finish_reason, result.warnings)):
+                yield piece
+        else:
+            yield Headers(ending_headers(result) | {"content-length": str(audio.size)})
+            async for block in audio.blocks():
+                yield block
+
+
 async def _events(service: Service, request: dict[str, Any], body: SpeechBody) -> Pieces:
-    def framed(audio: bytes) -> bytes:
-        return audio and event({"type": "speech.audio.delta", "audio": audio})
+    def delta(kind: str, data: bytes | list[Word]) -> bytes:
+        return event({"type": f"speech.{kind}.delta", kind: data}) if data else b""
 
-    encoder = AudioEncoder(body.response_format, body.rate, body.speed, whole=not body.stream)
-    async with service.run(request, body.speed, played=body.stream) as run:
-        async for piece in run:
-            if piece.sample_rate:
-                yield framed(await _encode(encoder, piece))
-            else:
-                yield event({"type": "speech.words.delta", "words": at_speed(piece.data, body.speed)})
-    yield framed(await asyncio.to_thread(encoder.end))
-    read, made = len(body.input), math.ceil(encoder.samples / body.rate * _TOKENS_PER_SECOND)
+    if body.stream:
+        encoder = AudioEncoder(body.response_format, body.rate, body.speed)
+        async with service.run(request, body.speed) as run:
+            async for piece in run:
+                if piece.sample_rate:
+                    yield delta("audio", await _encode(encoder, piece))
+                else:
+                    yield delta("words", at_speed(piece.data, body.speed))
+        yield delta("audio", await asyncio.to_thread(encoder.end))
+        seconds, result = encoder.samples / body.rate, run.result
+    else:
+        with _whole_audio(service, body) as audio:
+            words, result = await _gather(service, request, body, audio)
+            yield delta("words", words)
+            async for block in audio.blocks():
+                yield delta("audio", block)
+        seconds = audio.seconds
+    read, made = len(body.input), math.ceil(seconds * _TOKENS_PER_SECOND)
     usage = {"input_tokens": read, "output_tokens": made, "total_tokens": read + made}
-    warnings = {"warnings": run.result.warnings} if run.result.warnings else {}
-    yield event({"type": "speech.audio.done", "usage": usage, **warnings})
+    yield event({"type": "speech.audio.done", "usage": usage, **ending(result.finish_reason, result.warnings)})
 
 
-async def _with_words(service: Service, request: dict[str, Any], body: SpeechBody) -> Pieces:
-    encoder, words = AudioEncoder(body.response_format, body.rate, body.speed, whole=True), []
+def _whole_audio(service: Service, body: SpeechBody) -> WholeAudio:
+    return WholeAudio(body.response_format, body.rate, body.speed, service.capabilities.graph.serve.reply_mib)
+
+
+async def _gather(
+    service: Service, request: dict[str, Any], body: SpeechBody, audio: WholeAudio
+) -> tuple[list[Word], Result]:
+    words = []
     async with service.run(request, body.speed, played=False) as run:
         async for piece in run:
             if piece.sample_rate:
-                await _encode(encoder, piece)
+                await audio.add(piece)
             else:
                 words += at_speed(piece.data, body.speed)
-    audio = await asyncio.to_thread(encoder.end)
-    duration = round(encoder.samples / body.rate, 4)
-    yield msgspec.json.encode({"audio": audio, "duration": duration, "words": words, "warnings": run.result.warnings})
+    await audio.end()
+    return words, run.result
+
+
+def ending(reason: str, warnings: list[str]) -> dict[str, Any]:
+    """The fields by which a speech reply says that it is not all of its text. A whole one has none."""
+    return ({} if reason == "stop" else {"finish_reason": reason}) | ({"warnings": warnings} if warnings else {})
 
 
 async def _encode(encoder: AudioEncoder, piece: Event) -> bytes:

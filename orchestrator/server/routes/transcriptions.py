@@ -12,15 +12,13 @@ from ...conversation.history import sound_part
 from ...stages import RequestError
 from ...stages.payloads import Phrase, Transcription
 from ...subtitles import format_subtitles
-from ..api_errors import ApiError
+from ..api_errors import ApiError, explain
 from ..bodies import form_schema, read_form, validated
 from ..caller import request_id
 from ..capabilities import TRANSCRIPTIONS
-from ..response import JSON, SSE, GraphResponse, Pieces, event
+from ..response import JSON, SSE, TEXT, GraphResponse, Pieces, ending_headers, event
 from ..schemas import Body, Name
 from ..service import Service
-
-TEXT = "text/plain; charset=utf-8"
 
 _PLAIN = ("json", "text")
 
@@ -53,7 +51,7 @@ async def transcribe(service: Service, http: Request) -> GraphResponse:
         "params": capabilities.listener_params(form.language),
     }
     media_type = SSE if form.stream == "true" else JSON if "json" in form.response_format else TEXT
-    return GraphResponse(service, id, _answer(service, request, form), media_type, whole=media_type != SSE)
+    return GraphResponse(service, id, _answer(service, request, form), media_type)
 
 
 async def _answer(service: Service, request: dict[str, Any], form: TranscriptionForm) -> Pieces:
@@ -61,7 +59,8 @@ async def _answer(service: Service, request: dict[str, Any], form: Transcription
         async with service.run(request, played=False) as run:
             pieces = [piece.data async for piece in run]
     except RequestError as error:
-        raise ApiError(str(error).replace("`messages[0].content[0]`", "`file`")) from None
+        raise explain(error).renamed("messages[0].content[0]", "file") from None
+    yield ending_headers(run.result)
     heard = next((piece for piece in pieces if isinstance(piece, Transcription)), None)
     text, format = heard.text if heard else "".join(pieces), form.response_format
     usage = {"usage": {"type": "duration", "seconds": math.ceil(heard.seconds)}} if heard else {}

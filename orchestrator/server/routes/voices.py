@@ -9,7 +9,7 @@ from starlette.requests import Request
 from ...stages import RequestError
 from ...stages.inputs.references import TEXT_CHARACTERS
 from ...voices import NAME_CHARACTERS, StoredVoice, VoiceFolder
-from ..api_errors import ApiError
+from ..api_errors import ApiError, explain
 from ..bodies import form_schema, read_form, validated
 from ..caller import request_id
 from ..capabilities import Capabilities
@@ -51,12 +51,13 @@ async def store(service: Service, http: Request) -> dict[str, Any]:
         async with service.run(trial | {"outputs": [capabilities.audio]}) as events:
             await anext(events, None)
         details = {"description": form.speaker_description, "consent": form.consent}
+        replaced = form.name.strip() in folder
         voice = await asyncio.to_thread(folder.add, form.name, clip, form.ref_text, **details)
     except RequestError as error:
-        raise ApiError(str(error).replace("`reference.audio`", "`audio_sample`")) from None
+        raise explain(error).renamed("reference.audio", "audio_sample") from None
     except OSError as error:
         raise ApiError(f"the voice could not be stored: {error.strerror}", status=507) from None
-    return {"success": True, "voice": _described(voice), **_described(voice)}
+    return {"success": True, "replaced": replaced, "voice": _described(voice), **_described(voice)}
 
 
 def remove(capabilities: Capabilities, name: str) -> dict[str, Any]:

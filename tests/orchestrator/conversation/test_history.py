@@ -2,7 +2,7 @@
 
 import pytest
 
-from omni_orchestrate import Item
+from omni_orchestrate import Item, RequestError
 from omni_orchestrate.conversation.history import Entry, History, messages
 from omni_orchestrate.conversation.speech import Speech
 from omni_orchestrate.graph.schema import ConversationOptions
@@ -57,6 +57,7 @@ def test_the_oldest_items_go_at_the_limits_but_not_the_instructions(limits, kept
     for item in [Item("system", "Be brief."), *(Item("user", f"{n:10}") for n in range(50))]:
         history.add(Entry(item))
     assert [entry.item.text.strip() for entry in history.entries] == ["Be brief.", *map(str, range(50 - kept, 50))]
+    assert f"no longer sees {50 - kept} " in history.new_losses()[0] and not history.new_losses()
 
 
 @pytest.mark.parametrize(("seconds", "kept"), [(1, 32), (100, 6)])
@@ -66,3 +67,33 @@ def test_sounds_are_kept_only_within_a_requests_limits(seconds, kept):
         history.add(Entry(Item("user", seconds=seconds), b"sound"))
     assert len(messages(history.entries, None, with_tools=False)[0]["content"]) == kept
     assert sum(bool(entry.sound) for entry in history.entries) == kept
+
+
+def test_a_result_answers_one_call_so_a_repeated_id_neither_mixes_results_nor_multiplies_one():
+    def call():
+        return Entry(Item("assistant", tool_call=ToolCall("a", "f", "{}")))
+
+    def results(*entries):
+        return [each["content"] for each in messages(entries, None, with_tools=True) if each["role"] == "tool"]
+
+    one, two = (Entry(Item("tool", text, tool_call_id="a")) for text in ("One", "Two"))
+    assert results(call(), one, Entry(Item("user", "Again")), call(), two) == ["One", "Two"]
+    assert results(*(call() for _ in range(9)), one) == results(*[call()] * 9, one) == results(one, call()) == ["One"]
+
+
+@pytest.mark.parametrize(
+    ("entry", "fits", "limit"),
+    [
+        (Entry(Item("user", "x" * 100_000)), 5, "history_characters"),
+        (Entry(Item("assistant", tool_call=ToolCall("a", "f", "x" * 100_000))), 5, "history_characters"),
+        (Entry(Item("user", "x")), 2048, "history_items"),
+        (Entry(Item("user", seconds=1), b"sound"), 32, "32 sounds"),
+        (Entry(Item("user", seconds=200), b"sound"), 3, "sound_seconds"),
+    ],
+)
+def test_references_to_one_item_have_the_limits_of_a_history(entry, fits, limit):
+    history = History(ConversationOptions())
+    history.add(entry)
+    assert history.resolve([entry.item] * fits) == [entry] * fits
+    with pytest.raises(RequestError, match=limit):
+        history.resolve([entry.item] * (fits + 1))

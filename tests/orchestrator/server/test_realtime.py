@@ -20,7 +20,7 @@ from scipy.signal import resample_poly
 from support.calling import Call, calling, dial, message, of_type, sound_of, text_of
 from support.questions import RATE, pcm, silence, spoken
 from support.serving import GRAPHS, Server, eventually
-from support.upstream import TOOLS, WEATHER, Upstream, agent_settings, weather_call
+from support.upstream import CUT, TOOLS, WEATHER, Upstream, agent_settings, weather_call
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
 with warnings.catch_warnings(action="ignore"):
@@ -276,6 +276,9 @@ BAD_EVENTS = [
     ({"type": "session.update", "session": {"input_audio_format": "g711_ulaw"}}, "audio.input.format"),
     ({"type": "session.update", "session": {"audio": {"input": {"format": {"rate": 8000}}}}}, "rate of 24000"),
     ({"type": "session.update", "session": {"audio": {"output": {"speed": 9}}}}, "session.audio.output.speed"),
+    ({"type": "session.update", "session": {"audio": {"output": {"voice": "ljspeach"}}}}, "unknown_voice"),
+    ({"type": "response.create", "response": {"audio": {"output": {"voice": "aloy"}}}}, "unknown_voice"),
+    ({"type": "response.create", "response": {"input": [message("a" * 300_000)] * 2}}, "history_characters"),
     ({"type": "response.create", "response": {"max_output_tokens": 0}}, "max_output_tokens"),
 ]
 
@@ -300,7 +303,7 @@ async def test_a_bad_event_or_a_failed_answer_costs_nothing_else(server, upstrea
         assert await call.update() == call.session
         upstream.answer = lambda body: (500, {})
         await call.write("Hi")
-        assert (await call.next("response.done"))["response"]["status_details"]["error"]["code"] == "stage_crashed"
+        assert (await call.next("response.done"))["response"]["status_details"]["error"]["code"] == "upstream_failed"
         upstream.says("Well", threading.Event())
         for _ in range(2):
             await call.send("response.create")
@@ -308,6 +311,18 @@ async def test_a_bad_event_or_a_failed_answer_costs_nothing_else(server, upstrea
         await call.send("response.cancel")
         assert (await call.next("response.done"))["response"]["status_details"]["reason"] == "client_cancelled"
     assert kinds(call.events)
+
+
+@in_a_loop
+async def test_a_reply_that_breaks_off_is_spoken_and_then_fails_with_its_cause(server, upstream):
+    upstream.says("It is Paris, and", CUT)
+    async with phone(server) as call:
+        await call.write("Hi")
+        events = await call.until("response.done")
+    response = events[-1]["response"]
+    assert (response["status"], response["output"][0]["status"]) == ("failed", "incomplete")
+    assert {"code": "upstream_failed", "stage": "thinker"}.items() <= response["status_details"]["error"].items()
+    assert kinds(events) and text_of(events) == "It is Paris, and" and len(sound_of(events)) > RATE / 2
 
 
 @in_a_loop
@@ -322,6 +337,9 @@ async def test_a_history_past_the_context_loses_its_oldest_turns_and_one_huge_tu
                 "failed" if "xx" in text else "completed"
             )
     texts = [text for _, text in upstream.conversation]
+    done = [event["response"] for event in of_type(call.events, "response.done")]
+    told = ["no longer sees" in str(response.get("warnings")) for response in done]
+    assert not told[0] and 0 < sum(told) < 8
     assert texts[0] == "Stay." and texts[-3:] == ["Turn 11", "Yes.", "Last"] and "Turn 0" not in texts
 
 
@@ -395,7 +413,11 @@ async def test_a_graph_of_text_alone_answers_without_tools_refuses_sound_and_end
             await call.append(pcm(silence(0.1)))
             assert "takes no sound" in (await call.next("error"))["error"]["message"]
             await call.write("Hello there")
-            assert text_of(await call.until("response.done")) == "Hello"
+            events = await call.until("response.done")
+            assert text_of(events) == "Hello"
+            assert "takes no tools" in events[-1]["response"]["warnings"][0]
+            await call.send("response.create", response={"tool_choice": "required"})
+            assert "demands a call" in (await call.next("error"))["error"]["message"]
             assert (await call.next("error"))["error"]["code"] == "session_expired"
             await call.until("closed")
         assert server.log.count("takes no tools") == 1

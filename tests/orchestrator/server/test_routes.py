@@ -1,5 +1,6 @@
 """A real server, driven by the real `openai` SDK. Its stages are toys, so that a test can tell them when to go on."""
 
+import asyncio
 import base64
 import io
 import json
@@ -9,6 +10,7 @@ import socket
 import subprocess
 import sys
 import threading
+import tracemalloc
 import wave
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -23,13 +25,14 @@ from support.running import GUARD
 from support.served.toys import tone
 from support.serving import FORMATS, GRAPHS, PATIENCE, Server, decode, eventually, pitch
 
-from omni_orchestrate import GraphError, Pipeline
+from omni_orchestrate import Event, GraphError, Pipeline
 from omni_orchestrate.graph.graph import Graph
 from omni_orchestrate.server.api_errors import ApiError
 from omni_orchestrate.server.app import make_app
 from omni_orchestrate.server.capabilities import CHAT, CLASSIFY, EMBEDDINGS, SPEECH, Capabilities
 from omni_orchestrate.server.metrics import Metrics, RequestMeter
 from omni_orchestrate.server.service import Service
+from omni_orchestrate.server.whole_audio import WholeAudio
 
 KEY = "open-sesame"
 SITE = "https://chat.example.com"
@@ -42,6 +45,7 @@ SPOKEN = {"modalities": ["text", "audio"], "model": "gpt-audio"}
 def server(cluster, tmp_path_factory):
     folder = tmp_path_factory.mktemp("server")
     arguments = ["--trace", folder / "trace.json", "--set=serve.token_ids=true"]
+    arguments += ["--set=serve.reply_mib=4", "--set=conversation.history_characters=1000"]
     with Server(folder, GRAPHS / "toys.yaml", *arguments, key=KEY) as server:
         server.trace = folder / "trace.json"
         yield server
@@ -130,6 +134,71 @@ def test_a_whole_file_keeps_its_speed_and_may_come_in_one_event(server):
     assert server.timeline(reply.headers["x-request-id"])["audio_seconds"] == pytest.approx(0.2)
     delta, _ = events(server.http.post(SPEECH, json=body | {"stream_format": "sse"}).text)
     assert base64.b64decode(delta["audio"]) == reply.content
+
+
+def test_a_long_whole_reply_comes_intact_from_disk_on_every_route_up_to_its_limit(server):
+    def replies(text):
+        body = {"input": text, "response_format": "pcm", "stream": False}
+        chat = {"messages": ask(text), "audio": {"format": "pcm16"}, **SPOKEN}
+        bodies = [(SPEECH, body), (SPEECH, body | {"stream_format": "sse"}), (CHAT, chat)]
+        return [server.http.post(route, json=body) for route, body in bodies]
+
+    plain, sse, chat = replies("400 long:1 500")
+    assert len(plain.content) > 2 << 20 and plain.content == speak(server, "400 long:1 500")
+    assert b"".join(base64.b64decode(each["audio"]) for each in events(sse.text)[:-1]) == plain.content
+    assert base64.b64decode(chat.json()["choices"][0]["message"]["audio"]["data"]) == plain.content
+    assert all(int(reply.headers["content-length"]) == len(reply.content) for reply in (plain, chat))
+    for reply in replies("long:1 long:1"):
+        assert (reply.status_code, reply.json()["error"]["code"]) == (400, "reply_too_large")
+    eventually(lambda: server.active() == 0)
+
+
+def test_a_whole_reply_takes_little_memory_however_long_it_is():
+    async def length():
+        with WholeAudio("wav", 24000, 1, 256) as audio:
+            for _ in range(100):
+                await audio.add(Event("audio", np.zeros(240_000, np.float32), 24000))
+            await audio.end()
+            return sum([len(piece) async for piece in audio.in_json({"audio": audio.placeholder})])
+
+    tracemalloc.start()
+    try:
+        assert asyncio.run(length()) > 64e6 and tracemalloc.get_traced_memory()[1] < 8e6
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("reason", ["stop", "length"])
+def test_every_speech_reply_that_can_says_how_it_ended(server, reason):
+    body = {"input": f"400 end:{reason} 500"}
+    assert server.http.post(SPEECH, json=body | {"stream": False}).headers["x-finish-reason"] == reason
+    for stream in (True, False):
+        sse = server.http.post(SPEECH, json=body | {"stream_format": "sse", "stream": stream})
+        assert events(sse.text)[-1].get("finish_reason", "stop") == reason
+    timeline = server.timeline(server.http.post(SPEECH, json=body).headers["x-request-id"])
+    assert (timeline["finish_reason"], timeline["ended_by"]) == (reason, "singer" if reason == "length" else None)
+
+
+def test_speech_that_its_own_budget_cuts_fails_on_every_route_with_its_code_and_stage(server):
+    text, expected = "400 end:cut", {"code": "speech_cut", "stage": "singer"}
+    for route, body in [(SPEECH, {"input": text, "stream": False}), (CHAT, {"messages": ask(text), **SPOKEN})]:
+        reply = server.http.post(route, json=body)
+        assert reply.status_code == 500 and expected.items() <= reply.json()["error"].items()
+    for route, body in [(SPEECH, {"input": text}), ("/tts/bytes", {"transcript": text})]:
+        with pytest.raises(httpx2.RemoteProtocolError):
+            server.http.post(route, json=body)
+    with open_speech(server, text, stream_format="sse") as reply:
+        error = next(json.loads(line[6:]) for line in reply.iter_lines() if '"error"' in line)["error"]
+    assert expected.items() <= error.items()
+    timeline = server.timeline(reply.headers["x-request-id"])
+    assert [timeline[key] for key in ("finish_reason", "error_code", "ended_by")] == ["error", "speech_cut", "singer"]
+
+
+def test_ids_of_spoken_replies_cannot_expand_past_the_limit_of_a_history(server):
+    spoken = server.openai.chat.completions.create(messages=ask(f"quiet:{'x' * 399}"), **SPOKEN)
+    turn = {"role": "assistant", "audio": {"id": spoken.choices[0].message.audio.id}}
+    replies = [server.http.post(CHAT, json={"messages": [turn] * count + ask("a")}) for count in (2, 3)]
+    assert [reply.status_code for reply in replies] == [200, 400] and "history_characters" in replies[1].text
 
 
 def test_a_late_failure_of_a_whole_file_has_a_status(server):
@@ -375,6 +444,7 @@ def test_every_route_of_the_api_needs_the_key_and_no_other_does(server, headers)
             for method in methods:
                 expected = 401 if path.startswith(("/v1", "/tts")) else 200
                 assert stranger.request(method, path).status_code == expected, path
+        assert stranger.get("/ready").json()["replicas"][0].keys() == {"stage", "index", "state", "restarts"}
     assert {SPEECH, CHAT, EMBEDDINGS, "/v1/models", "/health", "/ready", "/metrics"} <= set(paths)
 
 
@@ -573,6 +643,12 @@ def test_health_fails_once_a_stage_has_only_dead_replicas_or_the_pipeline_has_st
             os.kill(second.pid, signal.SIGKILL)
             eventually(lambda: client.get("/health").status_code == 503)
             assert client.get("/health").json()["cause"] == "every replica of replier has been given up"
+            reply = client.post(SPEECH, json={"input": "400"})
+            assert (reply.status_code, *map(reply.json()["error"].get, ("code", "stage"))) == (
+                503,
+                "stage_unavailable",
+                "replier",
+            )
         reply = client.get("/health")
         assert (reply.status_code, reply.json()["cause"]) == (503, "the pipeline has stopped")
 
