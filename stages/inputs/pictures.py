@@ -17,6 +17,7 @@ from .formats import AS_VIDEO, PICTURES, BadFile, blame_field, identify
 from .messages import Media
 
 MOST_PIXELS = 40_000_000
+_NEARLY_WHITE = 240
 
 # Not `Image.open`, which takes a phone's JPEG with a second picture for an animation, and has a size limit of its own.
 _READERS: dict[str, Callable[..., Image.Image]] = {"PNG": PngImageFile, "JPEG": JpegImageFile, "WebP": WebPImageFile}
@@ -24,11 +25,11 @@ _PILLOW_ERRORS = (OSError, SyntaxError, ValueError, EOFError, LookupError, TypeE
 
 
 def decode_image(media: Media) -> Image.Image:
-    """The picture in RGB, upright, and on white where it is transparent."""
+    """The picture in RGB, upright, and on white where it is transparent, unless nothing would show on white."""
     with blame_field(media, PICTURES), warnings.catch_warnings(action="ignore"):  # Pillow warns of odd metadata
         name = identify(media.data, media.label, PICTURES)
         try:
-            return _on_white(_read(name, media.data))
+            return _flattened(_read(name, media.data))
         except _PILLOW_ERRORS as error:
             raise BadFile(f"is a damaged or cut off {name} file ({error})") from None
 
@@ -59,7 +60,7 @@ def _check_size(width: int, height: int) -> None:
         raise BadFile(f"is too large: it has {width} by {height} pixels, and may have {limit} megapixels")
 
 
-def _on_white(image: Image.Image) -> Image.Image:
+def _flattened(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip and not scale
         deep = np.asarray(image)
         grey = (deep >> 8).astype(np.uint8)
@@ -69,6 +70,9 @@ def _on_white(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         image = image.convert("RGBA")
         flat.paste(image, mask=image)
+        if np.asarray(flat).min() >= _NEARLY_WHITE and image.getchannel("A").getbbox():  # such as white lettering
+            flat.paste("black", (0, 0, *flat.size))
+            flat.paste(image, mask=image)
     else:
         flat.paste(image.convert("RGB"))
     return flat

@@ -17,6 +17,8 @@ from .messages import Media
 LOWEST_RATE, HIGHEST_RATE = 4_000, 384_000
 MOST_CHANNELS = 32
 _INVERTED = -0.5  # a correlation; the channels of ordinary stereo have one from about 0 to 1
+_LOUDEST = 2.0**31  # floats are sometimes saved on the scale of integers
+_OVERSHOOT, _CLICKS = 2, 1000  # how far a lossy codec may pass full scale, and how many samples may pass that too
 
 _DEMUXERS: dict[str, tuple[str, Callable[[bytes], bytes]]] = {  # FFmpeg's name, and what must be checked first
     "WAV": ("wav", containers.whole_wav),
@@ -59,6 +61,8 @@ def _read(name: str, data: bytes, sample_rate: int, of_video: bool) -> Array:
     if not pieces:
         raise BadFile(containers.NO_SAMPLES)
     samples = np.concatenate(pieces)
+    if len(loud := np.abs(samples[np.abs(samples) > _OVERSHOOT])) > _CLICKS:  # clipping would leave a square wave
+        samples /= np.float32(np.quantile(loud, 0.999))
     return np.clip(samples, -1, 1, out=samples)
 
 
@@ -101,7 +105,7 @@ def _mono(frames: Iterable[av.AudioFrame], sample_rate: int) -> Iterator[av.Audi
         if not np.isfinite(values).all():
             raise BadFile("holds samples that are not finite (NaN or infinity)")
         # Not FFmpeg's downmix, which weighs channels by their place and drops the low-frequency one.
-        mono = av.AudioFrame.from_ndarray(_mix(values.clip(-1, 1))[None], "flt", "mono")
+        mono = av.AudioFrame.from_ndarray(_mix(values.clip(-_LOUDEST, _LOUDEST))[None], "flt", "mono")
         mono.sample_rate = frame.sample_rate
         yield from to_rate.resample(mono)
     yield from to_rate.resample(None)
@@ -112,7 +116,9 @@ def _mix(values: Array) -> Array:
     total: Array = values[:, 0].copy()
     for channel in values.T[1:]:
         before, own = total - total.mean(), channel - channel.mean()
-        is_inverted = (before * own).sum() < _INVERTED * np.sqrt(np.square(before).sum() * np.square(own).sum())
+        is_inverted = (before * own).sum() < _INVERTED * np.sqrt(np.square(before).sum()) * np.sqrt(
+            np.square(own).sum()
+        )
         total += -channel if is_inverted else channel
     return total / np.float32(values.shape[1])
 

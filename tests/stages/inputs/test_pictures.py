@@ -46,6 +46,11 @@ def test_transparent_palette_entry_or_grey_is_white():
     assert see(saved(np.array([[0x1000, 0x1001]], np.uint16), transparency=0x1001)).tolist() == [[[16] * 3, [255] * 3]]
 
 
+def test_white_lettering_on_nothing_is_put_on_black():
+    assert see(saved(np.array([[[255] * 4, [255, 255, 255, 0]]], np.uint8))).tolist() == [[[255] * 3, [0] * 3]]
+    assert see(saved(np.zeros((1, 1, 4), np.uint8))).tolist() == [[[255] * 3]]
+
+
 @pytest.mark.parametrize("format", ["PNG", "JPEG", "WEBP"])
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_exif_orientation_is_applied(format, orientation):

@@ -71,6 +71,12 @@ def test_float_samples_are_clipped_to_full_scale():
     assert hear(encode("wav-float", RATE, samples=np.array([3e38, -2, 0.25]))).tolist() == [1, -1, 0.25]
 
 
+@pytest.mark.parametrize("scale", [8, 2**15, 2**31])
+def test_floats_on_another_scale_are_turned_down_and_not_clipped(scale):
+    tone = np.sin(np.arange(RATE) / 7)
+    np.testing.assert_allclose(hear(encode("wav-float", RATE, samples=scale * tone)), tone, atol=1e-3)
+
+
 def test_other_codec_in_a_known_container_is_named():
     assert "encoded with ac3" in refusal(hear, encode(("mp4", "ac3", ()), 48_000))
 
