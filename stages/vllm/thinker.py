@@ -71,6 +71,8 @@ class VllmThinker(BaseThinker):
         self._tokenizer = Tokenizer(weights)
         family = family_of(self._checkpoint)
         self._ends = family.end_tokens(self._checkpoint, self._tokenizer.end_token)
+        # The id at each position of `prompt_embeds`. It is no word and no end, since a repetition penalty counts it.
+        self._stand_in = min(set(self._tokenizer.markup.ids.values()) - self._ends, default=0)
         self._adapters = Adapters(options.loras)
         self._extraction = Extraction(setup, weights) if "hidden" in setup.outputs else None
         self._media = family.vllm_media(self._checkpoint)
@@ -229,7 +231,7 @@ class VllmThinker(BaseThinker):
             embeds = raw.embeds.to("cpu", self.engine.config.dtype)
             prompt["prompt_embeds"] = torch.cat([embeds, embeds.new_zeros(len(earlier), embeds.shape[1])])
             # The mixed form, even with no earlier tokens: extraction kills the engine on a prompt without ids.
-            prompt["prompt_token_ids"] = [0] * length + earlier
+            prompt["prompt_token_ids"] = [self._stand_in] * length + earlier
             prompt["prompt_is_token_ids"] = [False] * length + [True] * len(earlier)
         return self.engine.render(prompt), Prompt(raw.ids)
 

@@ -264,6 +264,14 @@ class TestHiddenStates:
         assert harness.whole(again, "text") == harness.whole(first, "text")
         assert (harness.recorded(again), harness.outcome(again)) == (harness.recorded(first), "length")
 
+    def test_prompt_embeds_put_no_word_and_no_end_under_the_repetition_penalty(self, stage, monkeypatch):
+        prompts, render = [], stage.engine.render
+        monkeypatch.setattr(stage.engine, "render", lambda given: prompts.append(given) or render(given))
+        request = Request(prompt_embeds=torch.ones(3, stage.engine.config.get_hidden_size()))
+        harness.run(stage, job := harness.start(stage, request, wanted=PLAIN, max_tokens=2, repetition_penalty=2))
+        (seen,) = set(prompts[0]["prompt_token_ids"])
+        assert job.done and stage._tokenizer.decode([seen]) == "" and seen not in stage._ends
+
     def test_a_journal_is_continued_and_not_sampled_again(self, stage, model):
         job = finished(stage, prompt(9), 8, WITH_STATES, journal=[Tokens([7]), Tokens([8])])
         assert tokens(job) == [7, 8, *greedy(model, [*prompt(9), 7, 8], 6)]
