@@ -45,7 +45,8 @@ class Turn:
 
 
 def call_field(call: ToolCall) -> dict[str, Any]:
-    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+    field = {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+    return field | {"extra_content": call.extra_content} if call.extra_content else field
 
 
 def read_turns(messages: list[dict[str, Any]]) -> list[Turn]:
@@ -87,7 +88,8 @@ def _call(call: Any, field: str) -> ToolCall:
             "name": str(name),
             "arguments": str() | dict() as given,
         }:
-            return ToolCall(str(call.get("id", "")), name, given if isinstance(given, str) else json.dumps(given))
+            arguments, extra = given if isinstance(given, str) else json.dumps(given), call.get("extra_content")
+            return ToolCall(str(call.get("id", "")), name, arguments, extra if isinstance(extra, dict) else None)
     raise RequestError(f'`{field}` must be {{"id": ID, "function": {{"name": NAME, "arguments": JSON}}}}')
 
 

@@ -16,7 +16,7 @@ from ..inputs.messages import Media, Turn, media_in
 from ..inputs.tools import read_tools
 from ..loading.tokenizer import Tokenizer
 from .tool_calls import CallReader
-from .turns import text_of, turns_of
+from .turns import stricter_forms, text_of, turns_of
 
 
 @dataclass(frozen=True)
@@ -89,6 +89,10 @@ class InputProcessor:
         if not tokenizer.has_template:
             if (text := text_of(job, received)) is None:
                 raise RequestError("the model has no chat template, so it takes `text` or `token_ids`, not `messages`")
+            if job.request.instructions:
+                raise RequestError("the model has no chat template, so it takes no `instructions`. Put them in `text`.")
+            if job.params.system:
+                job.warnings.append("`system` was left out, since the model has no chat template")
             self._check_length(len(text))
             return RawPrompt(tokenizer.complete(text))
         turns = turns_of(job, received)
@@ -97,11 +101,25 @@ class InputProcessor:
             graph = "speech_to_speech or qwen3_omni" if media[0].kind == "audio" else "qwen3_omni"
             raise RequestError(f"`{media[0].field}`: this model takes no {media[0].kind}. Use the graph {graph}.")
         thinking = False if tools.forced and self._has_thinking_switch else self._thinking(job)
-        ids = tokenizer.chat([_message(turn) for turn in turns], thinking, tools.offered)
+        ids, media = self._chat(turns, thinking, tools.offered)
         calls = CallReader(job, tokenizer, tools.forced) if tools.offered else None
         return RawPrompt(
             ids + (calls.opening if calls else []), media, calls=calls, hears_videos=job.params.use_audio_in_video
         )
+
+    def _chat(self, turns: list[Turn], thinking: bool | None, tools: list[Any]) -> tuple[list[int], list[Media]]:
+        """The ids and the media of the first form of the turns that the chat template takes."""
+
+        def render(form: list[Turn]) -> tuple[list[int], list[Media]]:
+            return self._tokenizer.chat([_message(turn) for turn in form], thinking, tools), media_in(form)
+
+        try:
+            return render(turns)
+        except RequestError:
+            for form in stricter_forms(turns):
+                with contextlib.suppress(RequestError):
+                    return render(form)
+            raise
 
     def _check_length(self, characters: int) -> None:
         if characters > (most := most_characters(self._context)):

@@ -6,6 +6,8 @@ from msgspec.structs import replace
 from ..loading.tokenizer import END_THINK, THINK, Tokenizer
 from ..payloads import Prompt, Tokens
 
+ONLY_REASONING = "the reply has no answer, since it ended in its reasoning. Raise `max_tokens`, or turn `thinking` off."
+
 _TAIL = 8  # tokens, enough to spell a tag and the space after it
 
 
@@ -16,11 +18,15 @@ class ReasoningFilter:
         self._tokenizer = tokenizer
         self._open, self._close = (tokenizer.markup.ids.get(tag) for tag in (THINK, END_THINK))
         self._inside = tokenizer.decode(prompt.ids[-_TAIL:]).rstrip().endswith(THINK)
-        self._answering = False
+        self._answering = self._has_answer = False
         self._reasoned = self._inside
         self._held: list[Tokens] = []  # may be the start of a tag
         self._text = ""  # of what is held or, in the reasoning, of its end
         self.prompt = self._read_prompt(prompt)  # Qwen3-Omni's talker says what the prompt has of the reply
+
+    @property
+    def only_reasoned(self) -> bool:
+        return self._reasoned and not self._has_answer
 
     def push(self, piece: Tokens) -> list[Tokens]:
         """Takes one token, and gives those that are now known to be the answer."""
@@ -50,6 +56,7 @@ class ReasoningFilter:
     def flush(self) -> list[Tokens]:
         """What was held turns out to be the answer."""
         held, self._held, self._answering = self._held, [], True
+        self._has_answer |= bool(held)
         return held
 
     def _turn(self, *, inside: bool, text: str = "") -> None:
@@ -66,6 +73,6 @@ class ReasoningFilter:
         end = end or len(ids)
         while end < len(ids) and not self._tokenizer.decode([ids[end]]).strip():
             end += 1
-        self._answering = end < len(ids)
+        self._answering = self._has_answer = end < len(ids)
         positions = None if prompt.positions is None else np.delete(prompt.positions, slice(start, end), 0)
         return replace(prompt, ids=ids[:start] + ids[end:], positions=positions)

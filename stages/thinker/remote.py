@@ -1,9 +1,10 @@
 """The thinker as another server's chat route: `engine: openai`."""
 
 import hashlib
+import logging
 import os
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
@@ -13,9 +14,14 @@ from ..background import END, WAIT, Background, Pump
 from ..contract import Job, Setup
 from ..errors import CodedError, ErrorCode, Outage, RequestError, SetupError
 from ..payloads import ToolCall, Transcripts
-from .chat_client import ChatClient, Ending, Entry, chat_body
+from .chat_answer import Ending, Entry
+from .chat_client import ChatClient
+from .chat_request import ChatRequest
+from .chat_signatures import Signatures
 from .stage import Thinker
 from .tool_calls import call_id
+
+log = logging.getLogger(__name__)
 
 _KEPT, _KEPT_SECONDS = 1024, 600  # replies whose requests wait for another stage to restart
 _CRASHED = ErrorCode.STAGE_CRASHED, "the reply was cut short, because the thinker crashed. It was not asked for again."
@@ -28,6 +34,7 @@ class _Reply:
     pump: Pump | None
     entries: list[Entry]
     key: bytes
+    question: bytes  # as `Signatures` takes it
     recorded: int = 0  # of the entries
     sent: int = 0  # of them, in this attempt
     calls: int = 0  # and the calls among them
@@ -46,8 +53,8 @@ class RemoteThinker(Thinker):
             raise SetupError("the variable that `api_key_env` names is not set in the stage's environment")
         if key and not (key.isascii() and key.isprintable()):
             raise SetupError("the variable that `api_key_env` names must hold printable ASCII")
-        self._model, self._wake, self._extra = setup.model, setup.wake, options.extra_body
-        self._client = ChatClient(options.base_url, key, options.timeout_seconds)
+        self._wake, self._signatures = setup.wake, Signatures()
+        self._client = ChatClient(options.base_url, key, options.timeout_seconds, str(setup.model), options.extra_body)
         self._background = Background()
         self._waiting: dict[Job, tuple[set[str], dict[str, list[Any]]]] = {}  # open ports, and what came on each
         self._replies: dict[Job, _Reply] = {}
@@ -108,20 +115,19 @@ class RemoteThinker(Thinker):
     def _begin_if_whole(self, job: Job) -> None:
         if self._waiting[job][0]:
             return
-        body = {"model": self._model} | chat_body(job, self._waiting.pop(job)[1]) | self._extra
-        key = hashlib.sha256(msgspec.json.encode([job.request.id, job.seed, body])).digest()
+        request = ChatRequest.of(job, self._waiting.pop(job)[1])
+        asked = [job.request.id, job.seed, request.messages(), request.fields, request.thinking]
+        key = hashlib.sha256(msgspec.json.encode(asked)).digest()
+        turns, question = self._signatures.restore(request.turns)
         kept, journal = self._kept.pop(key, None), list(job.journal)
         if kept and kept.entries[: len(journal)] == journal:
-            reply = _Reply(kept.pump, kept.entries, key)
+            pump, entries = kept.pump, kept.entries
         elif journal:  # another answer would not go on from these words
-            reply = _Reply(
-                None, journal if isinstance(journal[-1], Ending) else [*journal, Ending(failure=_CRASHED)], key
-            )
+            pump, entries = None, journal if isinstance(journal[-1], Ending) else [*journal, Ending(failure=_CRASHED)]
         else:
-            entries = self._client.stream(body, spoken="text" in job.spoken)
-            reply = _Reply(Pump(self._background, entries, self._wake, ahead=True), [], key)
-        self._replies[job] = reply
-        reply.recorded = len(journal)
+            coming = self._client.stream(replace(request, turns=turns))
+            pump, entries = Pump(self._background, coming, self._wake, ahead=True), []
+        self._replies[job] = _Reply(pump, entries, key, question, recorded=len(journal))
 
     def _read_ahead(self, job: Job, reply: _Reply) -> bool:
         """Journals all that has come, although backpressure may hold it for a long time."""
@@ -131,6 +137,8 @@ class RemoteThinker(Thinker):
         except (Outage, RequestError) as error:
             if not reply.entries:
                 raise
+            # Not the message, in which a server may quote the prompt.
+            log.warning("the reply to request %s was cut short after %d pieces", job.request.id, len(reply.entries))
             reply.entries.append(Ending(failure=(ErrorCode.UPSTREAM_FAILED, f"the reply was cut short: {error}")))
         new, reply.recorded = reply.entries[reply.recorded :], len(reply.entries)
         for entry in new:
@@ -153,4 +161,6 @@ class RemoteThinker(Thinker):
             job.end("text")
         else:
             reply.calls += 1
-            job.emit("tool_calls", ToolCall(entry.id or call_id(job, reply.calls), entry.name, entry.arguments))
+            call = ToolCall(entry.id or call_id(job, reply.calls), entry.name, entry.arguments, entry.extra_content)
+            self._signatures.remember(reply.question, call)
+            job.emit("tool_calls", call)

@@ -7,10 +7,8 @@ from msgspec.structs import replace
 from ..contract import FinishReason, Job
 from ..loading.tokenizer import Tokenizer
 from ..payloads import Prompt, Tokens, ToolCall, join
-from .reasoning import ReasoningFilter
+from .reasoning import ONLY_REASONING, ReasoningFilter
 from .tool_calls import CallReader
-
-_AFTER_CALL = "the text after a tool call was left out"
 
 
 class _Step(NamedTuple):
@@ -70,8 +68,9 @@ class Reply:
             self._job.emit("tokens", replace(join(step.tokens or [Tokens([])]), last=step.last))
         if step.text and "text" not in self._ended:
             self._job.emit("text", step.text)
-        elif step.text.strip() and _AFTER_CALL not in self._job.warnings:
-            self._job.warnings.append(_AFTER_CALL)
+        if self._ended and step.text.strip():
+            warning = f"the text after a tool call was {'left out' if 'text' in self._ended else 'not spoken'}"
+            self._job.warnings += [] if warning in self._job.warnings else [warning]
         if step.begins_call:  # so that a talker says all that came before it, and waits for no more
             self._ended = self._job.spoken & {"text", "tokens"}
             for port in sorted(self._ended):
@@ -95,6 +94,8 @@ class Reply:
         if self._filter:
             answer = self._filter.push(sampled) if whole else []
             answer += self._filter.flush() if self.reason or begins_call else []
+            if self.reason and self._filter.only_reasoned and not (calls and calls.has_begun):
+                self._job.warnings.append(ONLY_REASONING)
         self._readable += (id for piece in (answer if "text" in spoken else whole) for id in piece.ids)
         text = self._until_stop(self._new_text(), begins_call)
         # To a talker, the tag that opens a call stands for the end token, which it does not say.

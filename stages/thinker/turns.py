@@ -8,6 +8,8 @@ from ..errors import RequestError
 from ..inputs.messages import Turn, media_in, read_turns
 from ..payloads import join
 
+_NO_WORDS = "..."  # of a turn that is added only so that the roles alternate. Some servers refuse an empty one.
+
 
 def text_of(job: Job, received: dict[str, list[Any]]) -> str | None:
     """The prompt, if it is one text. `received` holds the pieces that came on each input port."""
@@ -24,9 +26,10 @@ def turns_of(job: Job, received: dict[str, list[Any]]) -> list[Turn]:
     turns = read_turns(job.request.messages or []) if text is None else [Turn("user", [text])]
     if text is None and "transcripts" in job.inputs:
         turns = _transcribed(turns, [text for piece in received["transcripts"] for text in piece.texts])
-    if (system := job.request.instructions or job.params.system) and turns[0].role != "system":
-        turns = [Turn("system", [system]), *turns]
-    return turns
+    instructions = job.request.instructions
+    if turns[0].role == "system":
+        return [Turn("system", [instructions, "\n\n", *turns[0].parts]), *turns[1:]] if instructions else turns
+    return [Turn("system", [system]), *turns] if (system := instructions or job.params.system) else turns
 
 
 def _transcribed(turns: list[Turn], texts: list[str]) -> list[Turn]:
@@ -41,4 +44,40 @@ def _transcribed(turns: list[Turn], texts: list[str]) -> list[Turn]:
         if parts != turn.parts and all(isinstance(part, str) for part in parts):
             parts = [" ".join(str(part).strip() for part in parts).strip()]
         result.append(replace(turn, parts=parts))
+    return result
+
+
+def stricter_forms(turns: list[Turn]) -> tuple[list[Turn], list[Turn]]:
+    """The same words, for a chat template or a server that refuses the turns as they are.
+
+    In the first form, one system turn leads, the roles alternate, and the user or a tool speaks first and last.
+    The second has the system's words in the user's first turn.
+    """
+    system = [turn for turn in turns if turn.role == "system"]
+    rest = [turn for turn in turns if turn.role != "system"]
+    return _merged(system) + _alternating(rest), _alternating([replace(turn, role="user") for turn in system] + rest)
+
+
+def _alternating(turns: list[Turn]) -> list[Turn]:
+    result: list[Turn] = []
+    for turn in _merged(turns):
+        if not result and turn.role != "user":
+            result.append(Turn("user", [_NO_WORDS]))
+        elif result and (result[-1].role, turn.role) == ("tool", "user"):
+            result.append(Turn("assistant", [_NO_WORDS]))
+        result.append(turn)
+    return result if result and result[-1].role != "assistant" else [*result, Turn("user", [_NO_WORDS])]
+
+
+def _merged(turns: list[Turn]) -> list[Turn]:
+    """Without empty turns, and with neighbours of one role as one. Each result of a tool stays a turn."""
+    result: list[Turn] = []
+    for turn in turns:
+        if not (turn.role == "tool" or turn.tool_calls or any(not isinstance(p, str) or p.strip() for p in turn.parts)):
+            continue
+        if result and (last := result[-1]).role == turn.role != "tool":
+            last.parts.extend(["\n\n", *turn.parts])
+            result[-1] = replace(last, tool_calls=last.tool_calls + turn.tool_calls)
+        else:
+            result.append(replace(turn, parts=list(turn.parts)))
     return result

@@ -1,5 +1,6 @@
 """A chat route on loopback that answers as a test says, and keeps what it was asked."""
 
+import contextlib
 import json
 import select
 import threading
@@ -19,6 +20,10 @@ WEATHER = {
 TOOLS = [{"type": "function", "function": WEATHER}]
 
 
+def finish(reason):
+    return {"choices": [{"delta": {}, "finish_reason": reason}]}
+
+
 def call_delta(index=0, id=None, **function):
     return {"tool_calls": [{"index": index, "id": id, "function": function}]}
 
@@ -29,7 +34,9 @@ def weather_call(id="call_1"):
 
 
 class Upstream(ThreadingHTTPServer):
-    """`answer` takes a body. It gives a status and a body, or a list: texts, deltas, `CUT`, and events to wait for."""
+    """`answer` takes a body, and gives a status, a body and perhaps headers. Or it gives the steps of a stream:
+    texts, deltas, whole chunks, `CUT`, and events to wait for.
+    """
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -39,7 +46,7 @@ class Upstream(ThreadingHTTPServer):
 
     def reset(self):
         self.asked, self.keys, self.left = [], [], []  # `left` has the bodies whose client hung up
-        self.answer = lambda body: ["Very well."]
+        self.answer, self.ports = lambda body: ["Very well."], set()  # one for each connection
 
     def says(self, *steps):
         self.answer = lambda body: list(steps)
@@ -54,6 +61,12 @@ class Upstream(ThreadingHTTPServer):
 
 
 class _Handler(BaseHTTPRequestHandler):
+    protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+
+    def handle(self):
+        with contextlib.suppress(ConnectionError):  # a client may drop a connection that it has kept
+            super().handle()
+
     def log_message(self, *_):
         pass
 
@@ -63,30 +76,42 @@ class _Handler(BaseHTTPRequestHandler):
         body, left = json.loads(sent), self.server.left
         self.server.asked.append(body)
         self.server.keys.append(self.headers["authorization"])
-        status, steps = answer if isinstance(answer := self.server.answer(body), tuple) else (200, answer)
+        self.server.ports.add(self.client_address[1])
+        status, steps, *headers = answer if isinstance(answer := self.server.answer(body), tuple) else (200, answer)
         self.send_response(status)
         self.send_header("content-type", "text/event-stream" if status == 200 else "application/json")
+        for name, value in {"transfer-encoding": "chunked", **(headers[0] if headers else {})}.items():
+            self.send_header(name, value)
         self.end_headers()
         try:
-            self._stream(steps) if status == 200 else self.wfile.write(json.dumps(steps).encode())
+            self._stream(steps) if status == 200 else self._write(json.dumps(steps))
+            if not self.close_connection:
+                self._write("")
         except ConnectionError:
+            self.close_connection = True
             left.append(body)
 
     def _stream(self, steps):
         for step in steps:
             if step is CUT:
+                self.close_connection = True
                 return
             while isinstance(step, threading.Event) and not step.wait(0.01):
                 if select.select([self.connection], [], [], 0)[0]:
                     raise ConnectionError
-            if isinstance(step, str | dict):
+            if isinstance(step, dict) and step.keys() & {"choices", "error"}:
+                self._send(step)
+            elif isinstance(step, str | dict):
                 self._send({"choices": [{"delta": {"content": step} if isinstance(step, str) else step}]})
-        self._send({"choices": [{"delta": {}, "finish_reason": "stop"}]})
+        self._send(finish("stop"))
         self._send({"choices": [], "usage": {"prompt_tokens": 11, "completion_tokens": len(steps)}})
-        self.wfile.write(b"data: [DONE]\n\n")
+        self._write("data: [DONE]\n\n")
 
     def _send(self, chunk):
-        self.wfile.write(f"data: {json.dumps(chunk)}\n\n".encode())
+        self._write(f"data: {json.dumps(chunk)}\n\n")
+
+    def _write(self, text):
+        self.wfile.write(f"{len(text):x}\r\n{text}\r\n".encode("ascii"))
 
 
 def agent_settings(upstream, **more):

@@ -234,3 +234,14 @@ def test_a_talker_behind_another_stage_hears_no_reasoning_although_the_thinker_i
         assert (said, sampled, replica(pipeline, "thinker").restarts) == ("It is blue.", len(ids), 1)
         unspoken = request | {"outputs": ["text"], "additional_information": {"reply": ids, "pause": []}}
         assert pipeline.generate(unspoken).text == reply
+
+
+@pytest.mark.parametrize(
+    ("text", "is_silent"), [("<think>Hm, well", True), ("<think>Hm</think>\n", True), ("<think>Hm</think>No", False)]
+)
+def test_a_spoken_reply_that_ends_in_its_reasoning_says_so(tmp_path, text, is_silent):
+    make_llm(tmp_path, vocab_size=VOCABULARY + len(TAGS))
+    add_reasoning(tmp_path)
+    tokenizer = Tokenizer(Weights(Checkpoint(str(tmp_path)), None, None))
+    job = replied(tokenizer, [1], tokenizer.encode(text, markup=True), {"text"})
+    assert (len(job.warnings), bool(harness.pieces(job, "text"))) == (is_silent, not is_silent)

@@ -22,7 +22,7 @@ from support.upstream import CUT, TOOLS, Upstream, call_delta, weather_call
 from omni_orchestrate import GraphError, Pipeline, RequestError, StageError
 from omni_orchestrate.graph.graph import Graph
 from omni_orchestrate.stages import ToolCall
-from omni_orchestrate.stages.thinker.chat_client import REPLY_CHARACTERS
+from omni_orchestrate.stages.thinker.chat_answer import REPLY_CHARACTERS
 
 KEY = "sk-very-secret"
 VOICE = """
@@ -127,7 +127,7 @@ def test_a_reply_that_is_cut_ends_there_and_says_so(pipeline, upstream, rest):
 def test_an_outage_restarts_nothing_and_shows_no_key(pipeline, upstream):
     before = replica(pipeline, "thinker").pid
     for status in [401, 404, 429, 500, 502, 503] * 2:
-        upstream.answer = lambda body, status=status: (status, {"error": f"bad key {KEY}"})
+        upstream.answer = lambda body, status=status: (status, {"error": f"bad key {KEY}"}, {"retry-after": "0"})
         with pytest.raises(StageError, match=f"answered {status}") as failure:
             pipeline.generate("Hi")
         assert KEY not in str(failure.value)
@@ -159,6 +159,20 @@ def test_its_own_crash_keeps_what_was_read_ahead_and_never_splices_two_answers(p
     with pytest.raises(StageError, match="crashed"):
         list(stream)
     assert stream.result.error_code == "stage_crashed"
+
+
+@pytest.mark.slow
+def test_a_calls_signature_outlives_the_thinker(pipeline, upstream):
+    signed = call_delta(0, "c1", name="get_weather", arguments="{}")
+    signed["tool_calls"][0]["extra_content"] = signature = {"google": {"thought_signature": "SIGNED"}}
+    upstream.says(signed)
+    messages = [{"role": "user", "content": "Rain?"}]
+    calls = pipeline.generate({"messages": messages, "tools": TOOLS}).tool_calls
+    os.kill(pid := replica(pipeline, "thinker").pid, signal.SIGKILL)
+    until(lambda: replica(pipeline, "thinker").pid != pid)
+    messages += [{"role": "assistant", "tool_calls": calls}, {"role": "tool", "tool_call_id": "c1", "content": "No."}]
+    pipeline.generate({"messages": messages, "tools": TOOLS})
+    assert upstream.asked[-1]["messages"][1]["tool_calls"][0]["extra_content"] == signature
 
 
 def test_a_silent_or_absent_server_times_out_or_is_named(cluster, tmp_path):

@@ -153,7 +153,7 @@ def test_what_comes_before_a_call_is_spoken_at_once_and_the_call_never(tokenizer
     actions = [action for _, action in job.outbox]
     sampled = [each for each in actions[: actions.index(Ended(port))] if not isinstance(each, Emitted)]
     assert tokenizer.decode([each.entry.ids[0] for each in sampled]) == "One moment please.<tool_call>"
-    assert job.warnings == (["the text after a tool call was left out"] if port == "text" else [])
+    assert job.warnings == ["the text after a tool call was " + ("left out" if port == "text" else "not spoken")]
     for crash_after in (5, 30):
         again = replied(tokenizer, f"One moment please.{CALL}\n{CALL} Bye", crash_after, spoken=[port])
         assert all(harness.pieces(again, each) == harness.pieces(job, each) for each in ("text", "tool_calls"))
@@ -165,6 +165,15 @@ def test_a_broken_call_is_reported_and_one_in_reasoning_or_past_the_first_is_non
         assert (calls_of(job), harness.whole(job, "text")) == ([], "Hm.") and "left out" in job.warnings[0]
     assert calls_of(replied(tokenizer, f"<think>{CALL}</think>No.")) == []
     assert len(calls_of(replied(tokenizer, CALL * 2, parallel_tool_calls=False))) == 1
+
+
+def test_instructions_are_never_dropped(tokenizer, reference, monkeypatch):
+    messages = [{"role": "system", "content": "Be kind."}, {"role": "user", "content": "Hi"}]
+    prompt = prompt_of(tokenizer, messages=messages, instructions="Be brief.", tools=[])
+    assert "system\nBe brief.\n\nBe kind." in reference.decode(prompt)
+    monkeypatch.setattr(Tokenizer, "has_template", False)
+    with pytest.raises(RequestError, match="takes no `instructions`"):
+        prompt_of(tokenizer, text="Hi", instructions="Be brief.", tools=[])
 
 
 def test_a_prompt_far_too_long_is_refused_before_it_is_tokenised(tokenizer, monkeypatch):

@@ -1,0 +1,64 @@
+"""A job as a request to OpenAI's chat route, before it is fitted to one server."""
+
+import base64
+from dataclasses import dataclass
+from typing import Any
+
+from ..contract import Job
+from ..errors import RequestError
+from ..inputs.formats import PICTURES, SOUNDS, blame_field, identify
+from ..inputs.messages import Media, Turn
+from ..inputs.tools import read_tools
+from .turns import stricter_forms, turns_of
+
+_SENT = ("temperature", "top_p", "top_k", "repetition_penalty", "max_tokens")
+_UNSENT = ("ignore_eos", "lora", "stop_token_ids", "logprobs")
+
+
+@dataclass(frozen=True)
+class ChatRequest:
+    turns: list[Turn]
+    fields: dict[str, Any]  # only what was set, since many servers refuse a field that they do not know
+    spoken: bool
+    thinking: bool | None
+
+    @classmethod
+    def of(cls, job: Job, received: dict[str, list[Any]]) -> "ChatRequest":
+        request, params = job.request, job.params
+        if request.token_ids is not None or request.prompt_embeds is not None:
+            raise RequestError("`engine: openai` takes `text` or `messages`, not tokens or embeddings")
+        for name in _UNSENT:
+            if getattr(params, name) not in (None, False, []):
+                raise RequestError(f"`{name}` needs a local engine, and the stage has `engine: openai`")
+        fields = {"stream": True, "stream_options": {"include_usage": True}, "stop": params.stop or None}
+        fields |= {"cache_salt": request.cache_salt} | {name: getattr(params, name) for name in _SENT}
+        read_tools(request)
+        if request.tools:
+            parallel = None if request.parallel_tool_calls else False
+            fields |= {"tools": request.tools, "tool_choice": request.tool_choice, "parallel_tool_calls": parallel}
+        fields = {name: value for name, value in fields.items() if value is not None}
+        return cls(turns_of(job, received), fields, "text" in job.spoken, params.thinking)
+
+    def messages(self, strictness: int = 0) -> list[dict[str, Any]]:
+        """`strictness` picks one of `stricter_forms`, and 0 is the turns as they were given."""
+        return [_message(turn) for turn in (stricter_forms(self.turns)[strictness - 1] if strictness else self.turns)]
+
+
+def _message(turn: Turn) -> dict[str, Any]:
+    plain = all(isinstance(part, str) for part in turn.parts)
+    content = "".join(map(str, turn.parts)) if plain else [_part(part) for part in turn.parts]
+    return {"role": turn.role, "content": (content or None) if turn.tool_calls else content, **turn.tool_fields()}
+
+
+def _part(part: str | Media) -> dict[str, Any]:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    if part.kind == "video":
+        url = f"data:video/{part.label or 'mp4'};base64,{base64.b64encode(part.data).decode()}"
+        return {"type": "video_url", "video_url": {"url": url}}
+    formats = SOUNDS if part.kind == "audio" else PICTURES
+    with blame_field(part, formats):
+        format, data = identify(part.data, part.label, formats).lower(), base64.b64encode(part.data).decode()
+    if part.kind == "audio":
+        return {"type": "input_audio", "input_audio": {"data": data, "format": format}}
+    return {"type": "image_url", "image_url": {"url": f"data:image/{format};base64,{data}"}}
