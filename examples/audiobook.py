@@ -35,6 +35,8 @@ with (
         for result in pipeline.generate_many(requests):
             if result.error:
                 sys.exit(result.error)
+            for warning in result.warnings:
+                print(f"warning: {warning}", file=sys.stderr)
             words += [Word(word.text, word.start + made / RATE, word.end + made / RATE) for word in result.words]
             frame = av.AudioFrame.from_ndarray(np.pad(result.audio, (0, RATE // 4))[None], "flt", "mono")
             frame.sample_rate, frame.pts = RATE, made

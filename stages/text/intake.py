@@ -1,7 +1,8 @@
 """What the stages that read text share: each job's unread text, its reader, and the jobs' turns."""
 
 from collections import deque
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterator, Mapping
+from itertools import islice
 from typing import Any, ClassVar
 
 from ..contract import Job, Setup, Stage
@@ -23,11 +24,16 @@ class TextIntake:
         self._unread: deque[str] = deque()
         self._size = _FIRST_READ
         self.backlog = 0  # characters
-        self.ended = self.is_read = False
+        self._words: Iterator[Word] | None = None  # of the text that was last taken, until all are read
+        self.ended = self._is_taken = False
+
+    @property
+    def is_read(self) -> bool:
+        return self._is_taken and self._words is None
 
     @property
     def has_work(self) -> bool:
-        return bool(self._unread) or (self.ended and not self.is_read)
+        return bool(self._unread or self._words) or (self.ended and not self.is_read)
 
     def add(self, text: str) -> None:
         self._unread += (text[start : start + _FIRST_READ] for start in range(0, len(text), _FIRST_READ))
@@ -40,15 +46,19 @@ class TextIntake:
             pieces.append(self._unread.popleft())
             self.backlog -= len(pieces[-1])
         self._size = min(2 * self._size, BACKLOG)
-        self.is_read = self.ended and not self._unread
+        self._is_taken = self.ended and not self._unread
         return "".join(pieces)
 
     def read(self) -> list[Word]:
         """The words of one step's share."""
         if not self.has_work:
             return []
-        words = self.reader.feed(self.take())
-        return words + self.reader.end() if self.is_read else words
+        if self._words is None:
+            text = self.take()
+            self._words = self.reader.read(text, last=self._is_taken)
+        if len(words := list(islice(self._words, BACKLOG))) < BACKLOG:
+            self._words = None
+        return words
 
 
 class TextJobs(Stage):
@@ -78,6 +88,7 @@ class TextJobs(Stage):
             locale,
             [Lexicon(job.params.lexicon, self._alphabet), self._lexicon],
             normalize=job.params.normalize,
+            markup=job.params.markup,
             ssml=is_own,
             alphabet=self._alphabet,
             any_script=any_script,

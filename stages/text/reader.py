@@ -9,12 +9,13 @@ from array import array
 from bisect import bisect_right
 from collections.abc import Container, Iterable, Iterator, Sequence
 
+from .elements import Elements
 from .lexicon import Lexicon
 from .locales import VoiceLocale
-from .markup import Markup
+from .markup import Markup, PlainText
 from .punctuation import part_marks
-from .ssml import OPENING, Ssml
-from .tags import Tags
+from .scanner import FROM_LITERAL, Scanner
+from .ssml import LONGEST_PROLOG, OPENING, Ssml
 from .wording import Wording, with_s
 from .words import SENTENCE_ENDS, STOP, Span, Stretch, Token, Word
 
@@ -31,7 +32,7 @@ _RUNS = re.compile(rf"(?P<space>\s+)|[^\s{_WIDE_MARKS}]{{0,{MAX_WORD - 1}}}\S")
 
 
 class Reader:
-    """`feed` and `end` return the words that have become certain. They raise `RequestError` for bad SSML."""
+    """`read`, `feed` and `end` give the words that have become certain. They raise `RequestError` for bad SSML."""
 
     def __init__(
         self,
@@ -39,17 +40,20 @@ class Reader:
         lexicons: Sequence[Lexicon] = (),
         *,
         normalize: bool = True,
+        markup: bool = True,
         ssml: bool = False,
         alphabet: Container[str] | None = None,
         any_script: bool = False,
     ) -> None:
         """With `ssml`, a text that starts with <speak> is SSML. `alphabet` has the phonemes that the voice takes."""
-        self._locale, self._alphabet, self._normalize = locale, alphabet, normalize
-        self._markup = Markup(locale.english)
-        self._tags = Tags(lambda: bool(self._markup.fence))
-        self._wording = Wording(locale, lexicons, None if any_script else self._left_out)
-        self._opening = "" if ssml and normalize else None  # the text so far, while it may yet be SSML
-        self._ssml: Ssml | None = None
+        self._normalize = normalize
+        self._elements = Elements(locale, alphabet, self._warn)
+        self._parser: Scanner | Ssml | None = None
+        self._layout: Markup | PlainText = PlainText()
+        if markup and normalize:
+            self._parser, self._layout = Scanner(self._elements, locale.english, self._warn), Markup(self._warn)
+        self._wording = Wording(locale, lexicons, self._warn, any_script=any_script)
+        self._opening = "" if ssml and self._parser else None  # the text so far, while it may yet be SSML
         self._element: Token | None = None  # SSML's, until the punctuation after it is known
         self._partial = ""  # a word that may not be whole yet
         self._partial_spans: list[Span] = []  # of each of its characters
@@ -61,108 +65,110 @@ class Reader:
     def warnings(self) -> list[str]:
         return [f"{what}: {', '.join(examples)}" for what, examples in self._warnings.items()]
 
+    def _warn(self, what: str, example: str) -> None:
+        examples, example = self._warnings.setdefault(what, {}), example[:100]
+        examples[example if len(examples) < _EXAMPLES or example in examples else "and more"] = None
+
     def check(self, whole: str) -> None:
         """Refuse bad SSML before any of it is said."""
-        if self._opening is not None and OPENING.match(whole := _UNSPEAKABLE.sub("", whole)):
-            ssml = Ssml(self._locale, self._alphabet, self._warn)
-            for start in range(0, len(whole), 4096):
-                ssml.feed(whole[start : start + 4096], last=start + 4096 >= len(whole))
+        if self._opening is not None and OPENING.match(whole := _UNSPEAKABLE.sub("", whole), 0, LONGEST_PROLOG):
+            ssml = Ssml(self._elements)
+            for start in range(0, len(whole), LONGEST_PROLOG):
+                ssml.feed(whole[start : start + LONGEST_PROLOG], last=start + LONGEST_PROLOG >= len(whole))
 
     def feed(self, piece: str) -> list[Word]:
-        self._deleted.extend(self._kept + found.start() - n for n, found in enumerate(_UNSPEAKABLE.finditer(piece)))
-        self._kept += len(piece := _UNSPEAKABLE.sub("", piece))
-        return [self._placed(word) for word in self._read(piece, last=False)]
+        return list(self.read(piece))
 
     def end(self) -> list[Word]:
-        words = [*self._read("", last=True), *self._scan(Stretch("\n\n")), *self._say([STOP])]
-        if self._tags.hidden_until:
-            self._warn("the end of the text was left out, for want of the closing tag", self._tags.hidden_until)
-        return [self._placed(word) for word in words]
+        return list(self.read("", last=True))
+
+    def read(self, piece: str, *, last: bool = False) -> Iterator[Word]:
+        """Take all of its words before the next call. A short piece may release much text that was held back."""
+        self._deleted.extend(self._kept + found.start() - n for n, found in enumerate(_UNSPEAKABLE.finditer(piece)))
+        self._kept += len(piece := _UNSPEAKABLE.sub("", piece))
+        for item in self._parse(piece, last=last):
+            yield from map(self._placed, self._scan(item) if isinstance(item, Stretch) else self._insert(item))
+        if last:
+            yield from map(self._placed, (*self._scan(Stretch("\n\n")), *self._say([STOP])))
+            if isinstance(self._parser, Scanner) and self._parser.hidden_until:
+                self._warn("the end of the text was left out, for want of the closing tag", self._parser.hidden_until)
 
     def _placed(self, word: Word) -> Word:
         """With its span in the text as it was fed."""
         if not (self._deleted and word.written):
             return word
         start, end = word.span
-        return word._replace(
-            span=(start + bisect_right(self._deleted, start), end + bisect_right(self._deleted, end - 1))
-        )
+        start, end = start + bisect_right(self._deleted, start), end + bisect_right(self._deleted, end - 1)
+        return word._replace(span=(start, end))
 
-    def _left_out(self, letters: str) -> None:
-        self._warn("the voice cannot read this script, so it left out", repr(letters[:20]))
-
-    def _warn(self, what: str, example: str) -> None:
-        examples = self._warnings.setdefault(what, {})
-        examples[example[:40] if len(examples) < _EXAMPLES or example in examples else "and more"] = None
-
-    def _read(self, piece: str, *, last: bool) -> Iterator[Word]:
+    def _parse(self, piece: str, *, last: bool) -> Iterable[Stretch | Token]:
         if self._opening is not None:
             piece, self._opening = self._opening + piece, None
-            if (opening := OPENING.match(piece, partial=not last)) and opening.partial:
+            opening = OPENING.match(piece, 0, LONGEST_PROLOG, partial=not last and len(piece) < LONGEST_PROLOG)
+            if opening and opening.partial:
                 self._opening = piece
-                return
-            self._ssml = Ssml(self._locale, self._alphabet, self._warn) if opening else None
-        found: Iterable[Stretch | Token] = [Stretch(piece, (self._kept - len(piece), self._kept))]
-        if self._normalize:
-            found = self._ssml.feed(piece, last=last) if self._ssml else self._tags.feed(piece, last=last)
-        for item in found:
-            yield from self._scan(item if isinstance(item, Stretch) else Stretch(" "))
-            if isinstance(item, Token) and item.text:
-                self._element = item if item.said else item._replace(said=self._wording.alone(item.text))
-            elif isinstance(item, Token):
-                yield from self._say([item._replace(said=item.said or "")])
+                return []
+            if opening:
+                self._parser, self._layout = Ssml(self._elements), PlainText()
+        if self._parser:
+            return self._parser.feed(piece, last=last)
+        return [Stretch(piece, (self._kept - len(piece), self._kept))]
+
+    def _insert(self, token: Token) -> Iterator[Word]:
+        """A token that the parser made: an element, a pause, or only the end of a word."""
+        yield from self._scan(Stretch(" "))
+        if token.text:
+            self._layout.element()
+            self._element = token if token.said else token._replace(said=self._wording.alone(token.text))
+        elif token.said or token.mark:
+            yield from self._say([token._replace(said=token.said or "")])
 
     def _scan(self, stretch: Stretch) -> Iterator[Word]:
         text, spans = self._partial + stretch.text, self._partial_spans + stretch.spans
         self._partial, self._partial_spans = "", []
         for run in _RUNS.finditer(text):
-            following = text[run.end() : run.end() + 1]
-            own = spans[run.start() : run.end()]
-            span = (own[0][0], own[-1][1])
+            following, own = text[run.end() : run.end() + 1], spans[run.start() : run.end()]
             # Matches the start of a word alone, so a partial word and the whole one have the same effect.
             if _LONG_NUMBER.match(run[0]):
                 yield DELAY
             if run["space"]:
-                yield from self._say(self._close_element("", span))
+                element, self._element = self._element, None
+                yield from self._say([element] if element else [])
                 for _ in range(run[0].count("\n")):
-                    yield from self._say(self._markup.newline())
+                    yield from self._say(self._layout.newline())
             elif not following:
                 self._partial, self._partial_spans = run[0], own
             elif not self._normalize:
-                yield _as_written(run[0])._replace(span=span)
-            elif self._ssml:
-                yield from self._say(self._close_element(run[0], span))
+                yield _as_written(run[0])._replace(span=(own[0][0], own[-1][1]))
             else:
-                yield from self._say(_with_spans(self._markup.word(run[0], following), run[0], own))
+                yield from self._say(self._tokens(run[0], following, own))
 
-    def _close_element(self, rest: str, span: Span) -> Iterator[Token]:
-        """`rest` is a run of SSML's text, which may be the punctuation or the 's of the element before it."""
+    def _tokens(self, run: str, following: str, spans: list[Span]) -> Iterator[Token]:
         element, self._element = self._element, None
-        after = part_marks(Token(f"x{rest}"))
-        if element and after.text in ("x", "x's"):
-            said = with_s(element.said) if element.said and after.text == "x's" else element.said
-            if rest:
-                element = element._replace(span=(element.span[0] if element.written else span[0], span[1]))
-            yield element._replace(said=said, mark=after.mark, written=element.written + rest)
-            return
+        end = 0
+        for token in self._layout.word(run, following):
+            if token.written:
+                start = run.index(token.written, end)
+                end = start + len(token.written)
+                written = token.written.translate(FROM_LITERAL)
+                token = token._replace(written=written, span=(spans[start][0], spans[end - 1][1]))
+            yield from _after_element(element, token) if element else [token]
+            element = None
         if element:
             yield element
-        if rest:
-            yield Token(rest, written=rest, span=span)
 
     def _say(self, tokens: Iterable[Token]) -> Iterator[Word]:
-        return (word for token in tokens for word in self._wording.add(token) if word != DELAY)
+        return (word for token in tokens for word in self._wording.add(token) if word.text or word.mark or word.written)
 
 
-def _with_spans(tokens: Iterable[Token], run: str, spans: list[Span]) -> Iterator[Token]:
-    """The tokens that were made of `run`, each with its part of the run's `spans`."""
-    end = 0
-    for token in tokens:
-        if token.written:
-            found = run.find(token.written, end)
-            start, end = (found, found + len(token.written)) if found >= 0 else (min(end, len(run) - 1), len(run))
-            token = token._replace(span=(spans[start][0], spans[end - 1][1]))
-        yield token
+def _after_element(element: Token, token: Token) -> list[Token]:
+    """The two as one, if the token is only the element's punctuation or its 's."""
+    after = part_marks(Token(f"x{token.text}"))
+    if not token.text or after.text not in ("x", "x's"):
+        return [element, token]
+    said = with_s(element.said) if element.said and after.text == "x's" else element.said
+    span = (element.span[0] if element.written else token.span[0], token.span[1])
+    return [element._replace(said=said, mark=after.mark, written=element.written + token.written, span=span)]
 
 
 def _as_written(run: str) -> Word:

@@ -27,6 +27,7 @@ class TextOptions(Settings, frozen=True):
 class TextParams(Settings, frozen=True):
     lexicon: Entries = {}  # looked at before the graph's
     normalize: bool = True
+    markup: bool = True  # false for plain text, in which nothing is Markdown, HTML or SSML
 
     def __post_init__(self) -> None:
         check_lexicon(self.lexicon)

@@ -2,33 +2,38 @@
 
 import re
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from .english.context import WINDOW, Context, Past, Said, Undecided
 from .english.rules import read, read_alone
 from .lexicon import Lexicon, parts
 from .locales import VoiceLocale
-from .punctuation import part_marks, sayable
-from .words import SENTENCE_ENDS, Token, Word
+from .punctuation import Quotes, part_marks, sayable
+from .words import SENTENCE_ENDS, STOP, Token, Warn, Word
 
-_URL = re.compile(r"(?:[a-z]+://(?:[^/@]*@)?(?:www\.)?|www\.)([\w.-]*).*", re.IGNORECASE)
+_URL = re.compile(r"(?:[a-z]+://(?:[^/@]*@)?(?:www\.)?|www\.)([\w.-]*)(.*?)/?", re.IGNORECASE)
+_SAYABLE_PATH = re.compile(r"(?=.{,40}$)(?::\d+)?(?:/[A-Za-z][A-Za-z-]*\d{,4}|/\d{1,4})*")
+_OPEN_BRACKET = re.compile(r"<(?=[^\W\d]|/)(?=[^<>]*$)")
+_CLOSE_BRACKET = re.compile(r"(?<![-=<])>(?![\w=])")
+_BRACKETS = re.compile(r"<((?:[^\W\d]|/)[^<>]*)(?<![-=])>(?![\d=])")
+_IN_BRACKETS = 8  # tokens at most
 
 
 class Wording:
-    def __init__(
-        self, locale: VoiceLocale, lexicons: Sequence[Lexicon], left_out: Callable[[str], None] | None
-    ) -> None:
-        """`left_out` hears of the letters that the voice cannot read. Without it, the voice reads every script."""
-        self._locale, self._lexicons, self._left_out = locale, [each for each in lexicons if each], left_out
+    def __init__(self, locale: VoiceLocale, lexicons: Sequence[Lexicon], warn: Warn, *, any_script: bool) -> None:
+        """Without `any_script`, the letters that the locale does not use are left out."""
+        self._locale, self._lexicons = locale, [lexicon for lexicon in lexicons if lexicon]
+        self._warn, self._any_script = warn, any_script
         self._waiting: deque[Token] = deque()
         self._before: deque[Past] = deque(maxlen=WINDOW)
+        self._quotes = Quotes()
 
     def add(self, token: Token) -> Iterator[Word]:
         self._waiting.append(self._prepare(token))
         while self._waiting:
-            token = self._waiting[0]
             try:
-                said = self._read(token)
+                self._open_brackets()
+                said = self._read(token := self._waiting[0])
             except Undecided:
                 return
             self._waiting.popleft()
@@ -45,17 +50,42 @@ class Wording:
     def _prepare(self, token: Token) -> Token:
         if token.said is not None:
             return token
-        token = part_marks(token)
+        if token == STOP:
+            self._quotes.close_all()
+        text = self._quotes.with_primes(token.text) if self._locale.english else token.text
+        while "<" in text and (bare := _BRACKETS.sub(r" \1 ", text).strip()) != text:
+            text = bare
+        if re.fullmatch(r"_{3,}\W?", text) and self._before and self._locale.english:
+            text = "blank" + text.lstrip("_")
+        token = part_marks(token._replace(text=text))
         if self._lexicons and (known := self._look_up(token)):
             return known
         if address := _URL.fullmatch(token.text):
-            token = token._replace(text=address[1])  # nobody could use the rest by ear
+            host, path = address.groups()
+            if not _SAYABLE_PATH.fullmatch(path):  # nobody could use it by ear
+                self._warn("only the site's name was said of these addresses", host)
+                path = ""
+            token = token._replace(text=host + path)
         return token._replace(text=self._readable(token.text))
 
+    def _open_brackets(self) -> None:
+        """Take the angle brackets off <your name here>. One with no partner means "less than", and stays."""
+        first = self._waiting[0]
+        if first.said is not None or not _OPEN_BRACKET.search(first.text):
+            return
+        context = Context(self._locale, self._before, self._waiting)
+        for index in range(1, _IN_BRACKETS):
+            if not (last := context.ahead(index)).text or last.text[0] in "<>":
+                return
+            if _CLOSE_BRACKET.search(last.text):
+                self._waiting[0] = first._replace(text=_OPEN_BRACKET.sub(" ", first.text).strip())
+                self._waiting[index] = part_marks(last._replace(text=_CLOSE_BRACKET.sub("", last.text)))
+                return
+
     def _readable(self, text: str) -> str:
-        if self._left_out and not text.isascii():
+        if not (self._any_script or text.isascii()):
             for letters in self._locale.unreadable.findall(text):
-                self._left_out(letters)
+                self._warn("the voice cannot read this script, so it left out", repr(letters[:20]))
             text = self._locale.unreadable.sub(" ", text).strip()
         return text
 

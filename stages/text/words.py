@@ -1,9 +1,11 @@
 """What passes between the steps of text normalisation: tokens as they were written, then words as they are said."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 SENTENCE_ENDS = (".", "!", "?")
 
+Warn = Callable[[str, str], None]  # takes what happened, and one example of it
 Span = tuple[int, int]  # where something starts and ends in the whole text, as in a slice
 
 
@@ -36,6 +38,7 @@ class Token(NamedTuple):
     binds: bool = False
     pause: float | None = None
     span: Span = (0, 0)  # of `written`
+    in_heading: bool = False
 
 
 class Word(NamedTuple):

@@ -7,8 +7,12 @@ from itertools import accumulate, groupby
 from typing import NamedTuple
 
 import numpy as np
+import regex
 from piper import PiperConfig, PiperVoice
 
+from ...text.english.numbers import Numbers
+from ...text.english.symbols import symbol_name
+from ...text.punctuation import SYMBOL
 from ...text.words import Word
 from .voice import Voice
 
@@ -19,6 +23,9 @@ _NOT_SOUNDS = frozenset(" .!?,;:")
 _GIVEN = re.compile(r"\[\[(.*?)\]\]([.!?,;:]? ?)")
 _LETTER_A = re.compile(r"\bA\b(?![-'])")
 _LIKE_ROMAN = re.compile(r"\b[IVXL]{2,}\b")
+_SYMBOL = regex.compile(rf"(?!(?<=\p{{L}})/\p{{L}}|(?<=\d)/\d+/|(?<=/\d+)/){SYMBOL.pattern}")  # not of km/h or a date
+_AS_ASCII = {"≤": "<=", "≥": ">=", "×": "x", "÷": "/"}
+_BY_NAME = "\x0118Y{}\x010Y"  # espeak's commands to start and stop spelling, which name only ASCII
 
 
 class Span(NamedTuple):
@@ -36,6 +43,7 @@ class Phonemizer:
     def __init__(self, voice: Voice) -> None:
         config = PiperConfig.from_dict(json.loads(voice.config_file.read_bytes()))
         self._known, self._english = config.phoneme_id_map, voice.family == "en"
+        self._is_silent: dict[str, bool] = {}  # for each symbol so far
         # Not an EspeakPhonemizer of our own: espeak-ng's state is global, and a second start in one process corrupts
         # it. Voices share one, behind a lock. This one never synthesises, so it needs no session.
         self._piper = PiperVoice(session=None, config=config)
@@ -79,10 +87,24 @@ class Phonemizer:
 
     def _for_espeak(self, word: Word) -> str:
         """It would take the A of a code for the article, and say "roman four" for IV."""
-        if not self._english or word.text.islower():
+        if not self._english:
+            return _SYMBOL.sub(self._audible, word.text)
+        if word.text.islower():
             return word.text
         text = _LIKE_ROMAN.sub(lambda letters: "-".join(letters[0]), word.text)
         return text if text.isalpha() else _LETTER_A.sub("A-", text)
+
+    def _audible(self, found: regex.Match[str]) -> str:
+        """A symbol, in a form that this language's espeak says. It skips many, such as < and ≤, in silence."""
+        symbol = found[0]
+        if symbol not in self._is_silent:
+            with_it, without = ([*filter(str.isalpha, self._espeak(text))] for text in (f"2 {symbol} 3", "2 3"))
+            self._is_silent[symbol] = with_it == without
+        if not self._is_silent[symbol]:
+            return symbol if symbol in "%$€£°²³" else f" {symbol} "
+        if (plain := _AS_ASCII.get(symbol, symbol)).isascii():
+            return "".join(f" {_BY_NAME.format(character)} " for character in plain)
+        return f" {symbol_name(symbol, Numbers(british=False))} "
 
     def _spans(self, words: list[Word], phonemes: list[str]) -> list[Span]:
         """In phonemes. espeak joins and splits words as it likes, so each word's own phonemes are looked for."""

@@ -27,6 +27,7 @@ _BEFORE_NUMBER = table(
 _ALSO_WORDS = ("Gen", "Col", "Rev", "Sen", "Rep", "Tel", "Co", "al", "No", "no", "Fig", "p", "c", "est", "max", "min")
 _WHOLE = table("w/=with w/o=without c/o=care_of N/A=N-A n/a=N-A and/or=and_or")
 _COMPASS = table("N=North S=South E=East W=West NE=Northeast NW=Northwest SE=Southeast SW=Southwest")
+_STREETS = table("st=Street ave=Avenue rd=Road blvd=Boulevard")
 _INITIALS = re.compile(r"[A-Z](?:\.[A-Z])*")
 
 
@@ -38,6 +39,10 @@ def abbreviation(context: Context) -> Said | None:
         return None
     if text == "no" and context.follows(("is", "was", "said", "say", "says")):
         return None
+    if text in ("b", "d") and has_dot and context.token.opens and re.match(r"\d{4}", context.after_dot):
+        return Said("born" if text == "b" else "died", mark="", binds=True)
+    if text in _STREETS and (re.fullmatch(r"\d+(st|nd|rd|th)", context.previous.text) or _has_house_number(context)):
+        return Said(_STREETS[text], mark=context.dot)
     if text in ("St", "Dr") and (street := _street(context)):
         return street
     if text in _COMPASS and context.previous.kind == "number" and re.match(r"[A-Z][a-z]|\d", context.after_dot):
@@ -52,6 +57,10 @@ def abbreviation(context: Context) -> Said | None:
     if _INITIALS.fullmatch(text) and (has_dot or "." in text):
         return Said(text.replace(".", "-"), mark=context.dot, binds=len(text) == 1)
     return None
+
+
+def _has_house_number(context: Context) -> bool:
+    return context.previous.text.isalpha() and "number" in (context.back(2).kind, context.back(3).kind)
 
 
 def _street(context: Context) -> Said | None:

@@ -16,6 +16,7 @@ _MONTH_NAMES = {short: name for name in MONTHS for short in (name, name[:3])} | 
 _WEEKDAY_NAMES = {short: name for name in _WEEKDAYS for short in (name, name[:3])}
 _WEEKDAY_NAMES |= {"Tues": "Tuesday", "Weds": "Wednesday", "Thur": "Thursday", "Thurs": "Thursday"}
 _ALSO_WORDS = words("Sat Sun Wed Mon Jan Mar Jun")  # or names
+_VERBS = words("may mar march")
 _WHEN = words("on next last this every each until till through thru from by since before after closed open except")
 _MONTH_CUES = words("in of since until till early late mid next last through")
 _DATE_CUES = words("on by due until till before after since dated from for starting expires exp ends")
@@ -40,7 +41,8 @@ def name(context: Context) -> Said | None:
     """A weekday or a month, or several: Tue-Sat, Mon/Wed/Fri."""
     text = context.text
     if not text[0].isupper():
-        return None
+        is_month = text.title() in _MONTH_NAMES and (_is_after_its_day(context) or _is_before_its_day(context))
+        return Said(_MONTH_NAMES[text.title()], "month", context.dot) if is_month else None
     parts = re.split(r"\.?([-–/&])", text)
     for find, kind in ((weekday_name, "weekday"), (month_name, "month")):
         if not all(names := [find(part) or "" for part in parts[::2]]):
@@ -53,6 +55,28 @@ def name(context: Context) -> Said | None:
         mark = None if parts[-1] == names[-1] else context.dot
         return Said(said, "weekday" if kind == "weekday" else "month", mark)
     return None
+
+
+def _is_after_its_day(context: Context) -> bool:
+    return context.previous.kind == "date" and bool(_DAYS.fullmatch(context.previous.text))
+
+
+def _is_before_its_day(context: Context) -> bool:
+    """For a month in lower case. "may", "mar" and "march" are words too, and never wait."""
+    if context.text in _VERBS:
+        return False
+    return bool(_DAYS.fullmatch(context.after_dot) or _YEAR.fullmatch(context.after_dot))
+
+
+def _month_follows(context: Context) -> bool:
+    after = context.following
+    if not (after.islower() and after.title() in _MONTH_NAMES):
+        return bool(month_name(after))
+    return (
+        after not in _VERBS
+        or (after != "may" and context.follows(("on",)))
+        or bool(_YEAR.fullmatch(context.ahead(2).text))
+    )
 
 
 def _is_in_a_date(context: Context, kind: str) -> bool:
@@ -86,7 +110,7 @@ def beside_month(context: Context) -> Said | None:
         is_time = context.following.lower().replace(".", "") in ("am", "pm")
         if not (is_time or context.counts_things or month_name(context.following)):
             return Said(said[0], "date")
-    if month_name(context.following) and not context.follows(("chapter", "page", "room", "number")):
+    if _month_follows(context) and not context.follows(("chapter", "page", "room", "number")):
         return Said(f"{_the(context)}{' to the '.join(said)} of", "date", binds=True)
     return None
 

@@ -7,7 +7,7 @@ from .numbers import digits
 from .tables import table, words
 from .units import is_unit
 
-_CALLS = words("call calls dial ring phone telephone tel fax text mobile cell whatsapp hotline helpline number")
+CALLS = words("call calls dial ring phone telephone tel fax text mobile cell whatsapp hotline helpline number")
 # What follows one of these is a code, even some words later. After the others it must come at once.
 _ALWAYS_CODES = words("pin passcode password otp zip postcode cvv cvc extension ext digits combination ssn")
 _CODES = _ALWAYS_CODES | words(
@@ -17,6 +17,8 @@ _CODES = _ALWAYS_CODES | words(
 _CARDS = words("card visa mastercard amex account number phone")
 _LINKS = words("is was number no num # in with reads be will as code still now")
 _GROUP = re.compile(r"\+?\d+(?:(?:[-.–]|\)[-.]?|-?\()\d+)*")
+_YEAR = re.compile(r"1\d{3}|20\d\d")
+_YEARS = re.compile(rf"(?:{_YEAR.pattern})[-–](?:{_YEAR.pattern})")
 _EXTENSION = re.compile(r"(?:x|ext\.?)(\d{1,6})", re.IGNORECASE)
 _LOCAL = re.compile(r"(\d{3})[-.](\d{4})")
 _POSTCODE_END = re.compile(r"\d[A-Z][A-Z\d]")
@@ -66,8 +68,10 @@ def _in_groups(text: str) -> str:
 
 def _groups_after(context: Context) -> int | None:
     """The tokens after this one in the same number. None if it is no such number."""
-    text, is_called = context.text, context.follows(_CALLS, 5) or _is_announced(context)
+    text, is_called = context.text, context.follows(CALLS, 5) or is_announced(context)
     if re.fullmatch(r"\d+\.\d+", text) and not (is_called and _LOCAL.fullmatch(text)):
+        return None
+    if _YEARS.fullmatch(text) and not is_announced(context):
         return None
     tokens, full = [context.token], 12 if text[0] == "+" else 10
     while len(tokens) < 6 and not tokens[-1].mark:
@@ -81,11 +85,16 @@ def _groups_after(context: Context) -> int | None:
     groups = [group for token in tokens for group in re.findall(r"\d+", token.text)]
     sizes = [len(group) for group in groups]
     if sum(sizes) < 7:
-        is_code = len(groups) > 1 and sum(sizes) > 5 and _is_announced(context)
+        is_code = len(groups) > 1 and sum(sizes) > 5 and is_announced(context)
         return len(tokens) - 1 if is_code else None
-    if len(groups) == 2 and not is_called and text[0] not in "+0" and not context.token.opens:
+    if all(map(_YEAR.fullmatch, groups)) and not is_announced(context):
+        return None
+    has_area_code = (context.token.opens and context.token.closes and len(tokens) > 1) or ")" in text
+    if len(groups) == 2 and not is_called and text[0] not in "+0" and not has_area_code:
         # 555-0147, but not the range 500-1000
-        return 0 if len(tokens) == 1 and _LOCAL.fullmatch(text) and not (text[2] == text[-1] == "0") else None
+        if len(tokens) > 1 or not _LOCAL.fullmatch(text) or text[2] == text[-1] == "0":
+            return None
+        return None if text[4] != "0" and (is_unit(context.following) or context.counts_things) else 0
     if len(groups) == 1:
         return 0 if text[0] in "+0" or (sum(sizes) >= 10 and not text.endswith("0000")) or is_called else None
     is_list = len(tokens) > 2 and max(sizes) < 3 and not is_called and text[0] not in "+0"
@@ -93,7 +102,7 @@ def _groups_after(context: Context) -> int | None:
     return None if is_list or is_thousands else len(tokens) - 1
 
 
-def _is_announced(context: Context) -> bool:
+def is_announced(context: Context) -> bool:
     """As in "order number is", or "the PIN for the door is"."""
     earlier = [past.text.lower() for past in reversed(context.before)]
     if context.last.mark == ",":
@@ -127,11 +136,15 @@ def code(context: Context) -> Said | None:
         return Said(characters(text), "digits")
     if not any(map(str.isalpha, text)):
         return Said(sign + _in_groups(text), "digits") if _is_numeric_code(context, bare) else None
-    if re.fullmatch(r"\d+(?i:st|nd|rd|th)(-.*)?|.*\d-[a-z]{2}.*|\d+[a-z]+", bare):
-        return None  # 21st, 5-star, 10ish
+    if re.fullmatch(r"\d+(?i:st|nd|rd|th)(-.*)?|.*\d-[a-z]{2}.*|\d+[a-z]+(-\d+[a-z]+)?", bare):
+        return None  # 21st, 5-star, 10ish, 1950s-1970s
+    if (span := re.fullmatch(r"\d+([A-Za-z]+)-\d+([A-Za-z]+)", bare)) and is_unit(span[1]) and is_unit(span[2]):
+        return None
+    if re.fullmatch(r"(?i:mid|pre|post)-\d{4}s?|[1-9]\d*(x[1-9]\d*)+", bare):
+        return None
     runs = re.findall(r"\d+", bare)
     is_long = max(map(len, runs)) > 3 or (len(runs) > 1 and len(bare) > 4) or any(run[0] == "0" for run in runs)
-    if (is_long and not re.search("[a-z]{3}", bare)) or (_is_announced(context) and not re.search("[a-z]", bare)):
+    if (is_long and not re.search("[a-z]{3}", bare)) or (is_announced(context) and not re.search("[a-z]", bare)):
         return Said(sign + characters(bare), "digits")
     if re.fullmatch(r"\d+[A-Z]|[A-Z]{1,3}\d+[A-Z]?", bare):  # seat 12A, the A320
         pieces = re.findall(r"\d+|\D", bare)
@@ -140,16 +153,16 @@ def code(context: Context) -> Said | None:
 
 
 def _short(number: str, context: Context) -> str:
-    return digits(number) if len(number) > 2 else context.numbers.cardinal(number)
+    return digits(number) if len(number) > 2 and number[1:] != "00" else context.numbers.cardinal(number)
 
 
 def _is_numeric_code(context: Context, text: str) -> bool:
-    if text in ("911", "999", "112", "111", "311", "411", "988", "101") and context.follows(_CALLS):
+    if text in ("911", "999", "112", "111", "311", "411", "988", "101") and context.follows(CALLS):
         return True
     if context.text[0] == "#":
         return len(text) > 3
-    if not _is_announced(context) or len(text) < (2 if context.follows(("ext", "extension")) else 3):
-        return bool(re.fullmatch(r"\d{5}-\d{4}", text)) or (context.follows(_CALLS) and len(text) in (5, 6))
+    if not is_announced(context) or len(text) < (2 if context.follows(("ext", "extension")) else 3):
+        return bool(re.fullmatch(r"\d{5}-\d{4}", text)) or (context.follows(CALLS) and len(text) in (5, 6))
     if context.follows(_ALWAYS_CODES | {"code"}, 2) or (len(text) > 4 and not text.endswith("000")):
         return True
     return not (context.counts_things or is_unit(context.following))

@@ -67,7 +67,7 @@ def price(context: Context) -> Said | None:
             low = say_price(match["low"], sign, numbers)
         said += f"{low} {'and' if context.follows(('between',)) else 'to'} "
     is_open = not (match["scale"] or match["rate"] or match["pp"])
-    if is_open and context.following.lower() in SCALES:
+    if is_open and _scale(context.following):
         return Said(said + numbers.cardinal(match["amount"]), "money", binds=True)
     if match["scale"]:
         said += f"{_amount(match['amount'], match['scale'], numbers)} {currency.many}"
@@ -82,15 +82,22 @@ def price(context: Context) -> Said | None:
 def beside_amount(context: Context) -> Said | None:
     """The currency or the scale, where it is a token of its own: "USD 40", "40 €", "$2 million"."""
     text, previous = context.text, context.previous
-    if text.lower() in SCALES and previous.kind == "money" and (match := _PRICE.fullmatch(previous.text)):
+    if (scale := _scale(text)) and previous.kind == "money" and (match := _PRICE.fullmatch(previous.text)):
         currency = _CURRENCIES.get(match["sign"] or match["late_sign"] or context.back(2).text)
         if currency and not (match["scale"] or match["rate"] or match["pp"]):
-            return Said(f"{text} {currency.one if is_attribute(context, 2) else currency.many}", "money")
+            return Said(f"{scale} {currency.one if is_attribute(context, 2) else currency.many}", "money")
     if text not in _CURRENCIES or text == "p":
         return None
     if previous.kind == "number" or previous.text in SCALES and previous.kind != "money":  # noqa: RUF021
         return Said(_CURRENCIES[text].one if previous.text == "1" else _CURRENCIES[text].many, "money")
     return Said("") if re.fullmatch(rf"{NUMBER}{_SUFFIX}?", context.following) else None
+
+
+def _scale(text: str) -> str | None:
+    """Of a token after an amount: "million", "bn"."""
+    if text.lower() in SCALES:
+        return text
+    return SUFFIXES.get(text.lower()) if text not in ("b", "t") else None
 
 
 def is_attribute(context: Context, back: int) -> bool:

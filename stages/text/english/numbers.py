@@ -5,7 +5,7 @@ from functools import cache, lru_cache
 
 from unicode_rbnf import RbnfEngine
 
-INTEGER = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)"
+INTEGER = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|[1-9]\d?(?:,\d\d)+,\d{3}(?!\d)|\d+)"  # or in lakhs
 NUMBER = rf"(?:{INTEGER}(?:\.\d+)?|\.\d+)"
 
 _MOST_DIGITS = 15  # of a quantity. More are read one by one.

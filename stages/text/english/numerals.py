@@ -2,13 +2,14 @@
 
 import re
 
+from ..words import STOP
 from .context import Context, Said
 from .function_words import AUXILIARIES
 from .tables import words
 
 _ROMAN = re.compile(r"(?=.)(M{0,3}(?:C[MD]|D?C{0,3})(?:X[CL]|L?X{0,3})(?:I[XV]|V?I{0,3}))('s)?")
 _VALUES = {"I": 1, "V": 5, "X": 10, "L": 50, "C": 100, "D": 500, "M": 1000}
-_HEADINGS = words(
+HEADINGS = words(
     "chapter chapters ch part parts section act scene book volume volumes vol article title phase stage type class "
     "level grade war bowl episode psalm canto schedule annex appendix table figure plate tier division mark category"
 )
@@ -32,9 +33,12 @@ def numeral(context: Context) -> Said | None:
     values = [_value(side[1]) for side in sides if side]
     letters, owns = text.removesuffix("'s"), "'s" if text.endswith("'s") else ""
     is_small = values[0] < 40
+    may_stand_alone = is_small and not context.before and (context.token.in_heading or len(letters) > 1)
+    if may_stand_alone and len(values) == 1 and _is_title(context):
+        return Said(context.numbers.cardinal(values[0]) + owns, "number")
     if letters == "I" and not _is_one(context):
         return None
-    if name.lower() in _HEADINGS and (is_small or len(letters) > 1) and (letters != "X" or name.istitle()):
+    if name.lower() in HEADINGS and (is_small or len(letters) > 1) and (letters != "X" or name.istitle()):
         return Said(" to ".join(map(context.numbers.cardinal, values)) + owns, "number")
     if len(values) > 1:
         return None
@@ -50,6 +54,13 @@ def numeral(context: Context) -> Said | None:
     return None
 
 
+def _is_title(context: Context) -> bool:
+    """Whether the numeral that opens a sentence is all of it, as in a heading. "V. Woolf" has an initial."""
+    if context.mark == "." and (context.dot == "." or (context.text == "I" and len(context.after_dot) > 1)):
+        return True
+    return not context.mark and context.ahead() == STOP
+
+
 def _has_first_name(context: Context) -> bool:
     return context.text in ("II", "III", "IV") and any(context.back(count).text in _MONARCHS for count in (2, 3))
 
@@ -57,7 +68,7 @@ def _has_first_name(context: Context) -> bool:
 def _is_one(context: Context) -> bool:
     """Whether I is a numeral. It looks ahead only after a heading or a monarch's name, so the pronoun never waits."""
     name = context.previous.text
-    if name.lower() in _HEADINGS:
+    if name.lower() in HEADINGS:
         return (name.istitle() and context.following not in _AFTER_PRONOUN) or bool(context.mark)
     if name not in _MONARCHS:
         return context.back(2).text.lower() in _TITLES - {"mr"} and name.istitle()

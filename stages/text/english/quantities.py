@@ -4,24 +4,32 @@ import re
 import unicodedata
 
 from .context import Context, Said
+from .digit_strings import CALLS, is_announced
 from .money import SCALES, SUFFIXES, is_attribute
 from .numbers import INTEGER, NUMBER, digits, plural
+from .numerals import HEADINGS
 from .tables import table, words
 from .units import MODIFIERS, is_unit, rate, unit_name
 
 _VULGAR = "¼½¾⅐⅑⅒⅓⅔⅕⅖⅗⅘⅙⅚⅛⅜⅝⅞"
 _FRACTION = re.compile(rf"(?:(\d{{1,3}})-?(?=[{_VULGAR}])|(\d{{1,3}})-)?(?:(\d{{1,3}})/(\d{{1,4}})|([{_VULGAR}]))(.*)")
-_QUANTITY = re.compile(rf"(?P<minus>-?)(?:(?P<low>{NUMBER})(?P<first>%|°[CF]?)?[-–—])?(?P<high>{NUMBER})(?P<rest>.*)")
+_QUANTITY = re.compile(
+    rf"(?P<minus>-?)(?:(?P<low>{NUMBER})(?P<first>%|°[CF]?)?[-–—](?P<sign>[-+]?))?(?P<high>{NUMBER})(?P<rest>.*)"
+)
+_SCIENTIFIC = re.compile(r"(-?)(\d(?:\.\d+)?|\d+(?=e[-+]))[eE]([-+]?)0*(\d{1,3})")
 _YEAR = re.compile(r"1\d{3}|20\d\d")
 _VERSION = re.compile(r"([vV]\.?)?(\d{1,4}(?:\.(?:\d{1,5}|x))*)(?:-([a-z]+\d*))?")
-_YEAR_CUES = words("in since by until till from before after year circa around of ad born died early late mid")
+_YEAR_CUES = words("in since by until till from before after year circa around of ad born died early late mid pre post")
 _SCORE_CUES = words("won win wins lost lose loss score scored scores beat drew draw tied led lead defeat vote voted")
 _HOURS_CUES = words("open opens work works working hours from daily weekdays shift job")
 _RATING_CUES = words("rated rating rate rates score scored scores gave got give gets marks")
 _WHOSE = words("the his her their my your our early late mid")
 _NUMBERED = words("room flight suite route apartment apt unit gate")
 _SOFTWARE = words("version release build firmware ios macos ipados python ubuntu android windows java node php ruby")
-_OPERATORS = table("*=times x=times ×=times /=divided_by <=is_less_than >=is_greater_than")
+_OPERATORS = table("*=times x=times ×=times ·=times /=divided_by <=is_less_than >=is_greater_than")
+_OPERATORS |= dict.fromkeys(("^", "**"), "to the power of")
+_RELATIONS = words("= == < > <= >= ≤ ≥ ≠ ≈ + * × / ÷")
+_TERM = re.compile(rf"-?(?:{NUMBER})?[A-Za-zα-ω]?(?:\^\d|[²³])?(?<=\w)")
 _KINDS_OF_NUMBER = ("number", "fraction")
 
 
@@ -48,10 +56,11 @@ def fraction(context: Context) -> Said | None:
         return None
     top, bottom = map(int, unicodedata.normalize("NFKC", match[5]).split("⁄") if match[5] else match.group(3, 4))
     rest = match[6].lstrip("-")
-    if rest and not rest.isalpha():
+    if rest and not (rest.isalpha() or rest in "′″"):
         return None
     if not 0 < top < bottom or (bottom > 10 and top > 1 and bottom not in (12, 16, 32, 64, 100, 1000)):
-        gap = " over " if top > 60 and bottom > 30 else " "  # blood pressure; 24/7, 50/50
+        is_idiom = text in ("24/7", "9/11", "20/20") or top + bottom == 100  # and else a blood pressure, or a sum
+        gap = " " if is_idiom else " out of " if top <= bottom and top <= 60 else " over "
         return None if rest or match[1] or match[2] else Said(gap.join(map(numbers.cardinal, (top, bottom))))
     whole = match[1] or match[2]
     is_mixed = bool(whole) or (context.previous.kind == "number" and context.previous.text.isdecimal())
@@ -63,6 +72,37 @@ def fraction(context: Context) -> Said | None:
     return Said(f"{numbers.cardinal(whole)} {said}" if whole else said, "number" if is_mixed else "fraction")
 
 
+def in_groups(context: Context) -> Said | None:
+    """A number as much of the world writes it: 1 000 000, or 0,5 kg."""
+    text, last = context.text, context.last
+    if last.more and last.kind == "number":  # its first group has said it all
+        return Said("", "number", more=last.more - 1)
+    if (comma := re.fullmatch(r"(\d+),(\d\d?)(\D*)", text)) and (
+        comma[1] == "0" or is_unit(comma[3] or context.following)
+    ):
+        unit = unit_name(comma[3], one=False) or comma[3]
+        return Said(f"{context.numbers.cardinal(f'{comma[1]}.{comma[2]}')} {unit}", "unit" if unit else "number")
+    if not re.fullmatch(r"[1-9]\d{0,2}", text) or last.more or context.follows(CALLS, 5) or is_announced(context):
+        return None
+    groups = [context.token]
+    while len(groups) < 5 and not groups[-1].mark and re.match(r"\d", (group := context.ahead(len(groups))).text):
+        groups.append(group)
+    others = [group.text for group in groups[1:]]
+    if not all(re.fullmatch(r"\d{3}", other) for other in others) or context.token.closes:
+        return None
+    if "000" not in others and not (len(others) > 1 and len(text) < 3):  # 5 100 may be two numbers
+        return None
+    return Said(context.numbers.cardinal(text + "".join(others)), "number", binds=True, more=len(others))
+
+
+def scientific(context: Context) -> Said | None:
+    if not (match := _SCIENTIFIC.fullmatch(context.text)) or (match[0].isalnum() and match[0].isupper()):
+        return None
+    number, power = (context.numbers.cardinal(digits) for digits in match.group(2, 4))
+    sign = "minus " * (match[3] == "-")
+    return Said(f"{'minus ' * bool(match[1])}{number} times ten to the power of {sign}{power}", "number")
+
+
 def quantity(context: Context) -> Said | None:
     """A number or a range, and any unit that is written on to it."""
     if not (match := _QUANTITY.fullmatch(context.text)):
@@ -70,9 +110,17 @@ def quantity(context: Context) -> Said | None:
     low, high, rest, numbers = match["low"], match["high"], match["rest"], context.numbers
     if not (low or match["minus"]) and (special := _special(context, high, rest)):
         return special
-    said = "minus " * bool(match["minus"]) + (_range(context, low, high, rest) if low else numbers.cardinal(high))
+    if low and (match["sign"] or match["minus"]):
+        gap = "and" if context.follows(("between",)) else "to"
+        sign = {"-": "minus ", "+": "plus "}.get(match["sign"], "")
+        said = f"{numbers.cardinal(low)} {gap} {sign}{numbers.cardinal(high)}"
+    else:
+        said = _range(context, low, high, rest) if low else numbers.cardinal(high)
+    said = "minus " * bool(match["minus"]) + said
     if not rest:
-        return Said(said, "number")
+        return Said(said + (f" {unit_name(match['first'], one=False)}" if match["first"] else ""), "number")
+    if rest in ("x", "×"):
+        return Said(f"{said} times")
     if rest in ("k", "K", "M", "B", "bn"):
         return Said(f"{said} {'K' if rest in 'kK' and len(high) == 1 else SUFFIXES[rest.lower()]}", "number")
     symbol = rest.removeprefix("-")
@@ -89,9 +137,12 @@ def _special(context: Context, number: str, rest: str) -> Said | None:
         is_age |= context.follows(("and", "or", "to")) and context.back(2).text.endswith("0s")
         if is_age or _YEAR.fullmatch(number):
             return Said(plural(numbers.cardinal(number) if is_age else numbers.year(number)))
-    if height := re.fullmatch(r"'(\d\d?)?", rest):
-        inches = f" {numbers.cardinal(height[1])}" if height[1] else ""
-        return Said(f"{numbers.cardinal(number)} foot{inches}", "unit")
+    if height := re.fullmatch(r"′-?(\d\d?)″?", rest):
+        return Said(f"{numbers.cardinal(number)} foot {numbers.cardinal(height[1])}", "unit")
+    if re.fullmatch(r"[1-9]\d\d", number) and re.fullmatch(r"\([a-z](?:\)\(?\d)?", rest):  # a 401(k)
+        return Said(f"{numbers.year(number)} {rest.upper()}")
+    if not rest and re.fullmatch(r"0+[1-9]\d?", number) and context.follows(HEADINGS):
+        return Said(numbers.cardinal(int(number)), "number")
     if ratio := re.fullmatch(rf":({INTEGER})", rest):
         return Said(f"{numbers.cardinal(number)} to {numbers.cardinal(ratio[1])}")
     if not rest and re.fullmatch(r"[1-9]\d{2,3}", number) and _is_in_halves(context, number):
@@ -133,6 +184,8 @@ def unit(context: Context) -> Said | None:
     """One that is a token of its own."""
     text, previous, back = context.text, context.previous, 1
     if previous.kind in ("money", "unit", "number") and text[0] == "/" and (text[1:2].isalpha() or text == "/"):
+        if previous.kind == "number" and "/" in text[1:]:  # a path
+            return None
         if text != "/":
             return Said(rate(text[1:]), "unit")
         return None if context.following[:1].isdecimal() else Said("per", "unit")
@@ -144,6 +197,8 @@ def unit(context: Context) -> Said | None:
         previous = previous._replace(kind="number")
     if not (previous.kind in _KINDS_OF_NUMBER or is_rate):
         return None
+    if text in ("bn", "mn", "tn"):
+        return Said(SUFFIXES[text], "number")
     if text in MODIFIERS:
         return Said(MODIFIERS[text], "unit", "" if context.mark == "." else None, binds=True)
     if context.previous.text.endswith("°") or text in ("C", "F"):
@@ -167,11 +222,29 @@ def operator(context: Context) -> Said | None:
         if kind and kind != "digits" and _is_like(kind, context.following):
             is_sum = kind == "number" and (context.back(2).text in (*_OPERATORS, "+", "=") or _ends_sum(context))
             return Said("minus" if is_sum else "and" if context.follows(("between",), 3) else "to")
+        if text in "-–" and (context.previous.text in _RELATIONS or _is_between_terms(context)):
+            return Said("minus")
         return Said("", mark=context.mark or ",")
     if text in _OPERATORS and kind in (*_KINDS_OF_NUMBER, "unit") and context.following[:1].isdecimal():
         is_size = text in "x×" and (kind == "unit" or (not context.ahead().mark and is_unit(context.ahead(2).text)))
         return Said("by" if is_size else _OPERATORS[text])
-    return Said("about") if text == "~" else None
+    if text in ("*", "**", "^", "/", "·") and _is_between_terms(context):
+        return Said(_OPERATORS[text])
+    if text == "**" or (text == "©" and context.follows(("copyright",))):
+        return Said("")
+    if text in ("~", "#") and re.match(r"[-$€£]?\d", context.following):
+        return Said("number" if text == "#" else "to" if kind else "about")
+    return Said("", mark=context.mark or ",") if text in ("·", "•") else None
+
+
+def _is_between_terms(context: Context) -> bool:
+    """Of a formula: each is a number or one letter. "I" and "a" may be words."""
+    before = context.previous.text
+    if not _TERM.fullmatch(before) or not _TERM.fullmatch(after := context.following):
+        return False
+    if context.back(2).text in _RELATIONS or (before.isalpha() and before.islower()):
+        return True
+    return after not in ("a", "A", "I") and not (before.isupper() and context.text in "-–")
 
 
 def _is_like(kind: str, following: str) -> bool:

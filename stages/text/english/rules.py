@@ -8,6 +8,7 @@ from ..punctuation import part_marks
 from ..words import STOP, Token
 from . import dates, digit_strings, money, quantities, times
 from .abbreviations import abbreviation
+from .compounds import compound
 from .context import WINDOW, Context, Past, Said
 from .numerals import numeral
 from .symbols import spell_out
@@ -15,6 +16,7 @@ from .symbols import spell_out
 Rule = Callable[[Context], Said | None]
 
 _WITH_DIGITS: tuple[Rule, ...] = (
+    quantities.in_groups,
     lambda context: digit_strings.telephone(context) if context.last.more else None,
     dates.numeric,
     money.price,
@@ -26,8 +28,10 @@ _WITH_DIGITS: tuple[Rule, ...] = (
     lambda context: digit_strings.code(context) if not any(map(str.isalpha, context.text)) else None,
     lambda context: digit_strings.code(context) if context.last.more else None,
     quantities.fraction,
+    quantities.scientific,
     quantities.quantity,
     digit_strings.code,
+    lambda context: compound(context, read),
 )
 _WITHOUT_DIGITS: tuple[Rule, ...] = (
     times.half_of_day,

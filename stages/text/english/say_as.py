@@ -9,28 +9,36 @@ from .digit_strings import characters
 from .numbers import INTEGER, NUMBER, Numbers
 from .rules import read_alone
 from .symbols import spell_out
+from .tables import table
 from .times import duration, say_time
 
-_SPELLED = ("characters", "spell-out", "verbatim", "digits", "telephone")
-_BY_THE_RULES = ("currency", "unit", "address")
-_KINDS = (*_SPELLED, "cardinal", "number", "ordinal", "fraction", "date", "time", "duration", *_BY_THE_RULES)
+# Each value of `interpret-as`, and the reading that it gets. Vendors have their own names for the same one.
+KINDS = table(
+    "characters=characters character=characters spell-out=characters verbatim=characters letters=characters "
+    "digits=characters telephone=telephone cardinal=cardinal number=cardinal ordinal=ordinal fraction=fraction "
+    "date=date time=time duration=duration currency=rules unit=rules address=rules expletive=bleep bleep=bleep"
+) | {"number_digit": "characters"}
+_FIELDS = re.compile(r"y+|m+|d+")
 
 
-def say_as(kind: str, format: str, text: str, locale: VoiceLocale) -> str:
-    """Raises ValueError, with the cause."""
-    if (kind := kind.strip().lower()) not in _KINDS:
-        raise ValueError(f"`interpret-as` must be one of {', '.join(_KINDS)}")
-    if locale.unreadable.search(text) or (said := _say(kind, format.lower(), text, locale)) is None:
-        raise ValueError(f"{text!r} cannot be said as {kind}" + (f" in the format {format[:10]}" if format else ""))
-    return sayable(said)
+def say_as(kind: str, format: str, text: str, locale: VoiceLocale) -> str | None:
+    """None if the kind is not known, or the text is not of it. Raises ValueError for a date that no calendar has."""
+    if kind == "number" and format in KINDS:  # as the first drafts of SSML had it
+        kind = format
+    if kind not in KINDS or locale.unreadable.search(text):
+        return None
+    said = _say(KINDS[kind], format, text, locale)
+    return said and sayable(said)
 
 
 def _say(kind: str, format: str, text: str, locale: VoiceLocale) -> str | None:
     numbers = Numbers(locale.british)
-    if kind in _SPELLED:
+    if kind == "bleep":
+        return "beep"
+    if kind in ("characters", "telephone"):
         text = re.sub(r"[().]", " ", text) if kind == "telephone" else text
         return spell_out(characters(text, words_too=kind != "telephone").replace(".", " dot "), numbers)
-    if kind in ("cardinal", "number"):
+    if kind == "cardinal":
         return spell_out(text, numbers) if re.fullmatch(rf"[-+]?{NUMBER}", text) else None
     if kind == "ordinal":
         return numbers.ordinal(match[1]) if (match := re.fullmatch(rf"({INTEGER})(?:st|nd|rd|th|\.)?", text)) else None
@@ -43,9 +51,23 @@ def _say(kind: str, format: str, text: str, locale: VoiceLocale) -> str | None:
         return duration(text, numbers) if re.fullmatch(r"\d{1,4}(:\d\d){1,2}", text) else None
     if kind == "time":
         return say_time(text.replace(" ", ""), numbers)
-    if kind == "date" and re.fullmatch(r"\d{1,4}([-/. ]\d{1,4}){0,2}", text):
-        return _date(re.findall(r"\d+", text), format, locale)
+    if kind == "date" and (parts := _date_parts(text, format)):
+        if (date := _date(parts, format, locale) or _date(parts, "", locale)) is None:
+            raise ValueError(f"{text!r} cannot be said as date" + (f" in the format {format[:10]}" if format else ""))
+        return date
     return read_alone(text, locale)
+
+
+def _date_parts(text: str, format: str) -> list[str]:
+    if re.fullmatch(r"\d{1,4}([-/. ]\d{1,4}){1,2}", text) or (re.fullmatch(r"\d{1,4}", text) and len(set(format)) < 2):
+        return re.findall(r"\d+", text)
+    # With nothing between them, as in 20260922. A part that is not known is written ????.
+    fields = _FIELDS.findall(format or "ymd")
+    year = len(text) - 2 * (len(fields) - 1)
+    if not re.fullmatch(r"[\d?]+", text) or year not in (2, 4):
+        return []
+    match = re.fullmatch("".join(f"(.{{{year if field[0] == 'y' else 2}}})" for field in fields), text)
+    return list(match.groups()) if match else []
 
 
 def _date(parts: list[str], format: str, locale: VoiceLocale) -> str | None:
@@ -53,7 +75,8 @@ def _date(parts: list[str], format: str, locale: VoiceLocale) -> str | None:
     order = order or ("ymd" if len(parts[0]) == 4 else "dmy" if locale.day_first else "mdy")[: len(parts)]
     if len(order) != len(parts) or not set(order) <= set("dmy"):
         return None
-    fields, numbers = dict(zip(order, parts, strict=True)), Numbers(locale.british)
-    if order in ("y", "d"):
-        return numbers.year(parts[0]) if order == "y" else numbers.ordinal(parts[0])
+    fields = {name: part for name, part in zip(order, parts, strict=True) if "?" not in part}
+    numbers = Numbers(locale.british)
+    if list(fields) in (["y"], ["d"]):
+        return numbers.year(fields["y"]) if "y" in fields else numbers.ordinal(fields["d"])
     return say_date(int(fields["d"]) if "d" in fields else None, int(fields.get("m", 0)), fields.get("y"), locale)

@@ -19,7 +19,7 @@ _UNITS = table(
     "mph=mile_per_hour kph=kilometer_per_hour kmh=kilometer_per_hour mpg=mile_per_gallon rpm=revolution_per_minute "
     "bpm=beat_per_minute fps=frame_per_second psi=pound_per_square_inch kbps=kilobit_per_second "
     "Mbps=megabit_per_second Gbps=gigabit_per_second ppm=part_per_million mmHg=millimeter_of_mercury "
-    "sqft=square_foot sqm=square_meter floz=fluid_ounce %=percent"
+    "sqft=square_foot sqm=square_meter floz=fluid_ounce %=percent ′=foot ″=inch"
 )
 _PLURALS = table("foot=feet inch=inches horsepower=horsepower percent=percent")
 MODIFIERS = table("sq=square cu=cubic fl=fluid")

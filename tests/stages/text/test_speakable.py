@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from omni_orchestrate.stages.text.clauses import MAX_CLAUSE, Clauses
+from omni_orchestrate.stages.text.intake import BACKLOG, TextIntake
 from omni_orchestrate.stages.text.locales import find_locale
 from omni_orchestrate.stages.text.reader import Reader
 
@@ -35,7 +36,7 @@ def clauses(*pieces, first_words=0, english=True):
 
 # A bar stands between clauses.
 SAID = {
-    "This is **very** _good_, ~~not~~ *bad*!": "This is very good, not bad!",
+    "This is **very** _good_, ~~not~~ *bad*!": "This is very good, bad!",
     "# Title\nSome text": "Title.|Some text.",
     "**Title**\nSome text": "Title, Some text.",
     "A line that was\nwrapped.\r\n\r\nNext": "A line that was wrapped.|Next.",
@@ -49,6 +50,7 @@ SAID = {
     "Call `load_file()` in `main.py`.": "Call load file in main dot py.",
     "Go to https://www.example.com/a?b=1, or <http://x.org>.": "Go to example dot com, or x dot org.",
     f"At https://example.com/{'a/' * 300} now.": "At example dot com now.",
+    "See https://a.org/my-refund/ now": "See a dot org slash my-refund now.",
     "Write to jo.doe@mail.org.": "Write to jo dot doe at mail dot org.",
     "Great 😀! I ❤️ it 👩‍👩‍👧.": "Great!|I it.",
     "It is $3.50, $1 or £0.01.": "It is three dollars and fifty cents, one dollar or one penny.",
@@ -77,6 +79,26 @@ SAID = {
     "Add π and 5 ₽.": "Add pi and five ruble.",
     "Call (312) 555-0147 24 hours": "Call three one two, five five five, zero one four seven twenty-four hours.",
     "Size XL, I am sure": "Size XL, I am sure.",
+    # A mark with no partner hides nothing.
+    "One.\n\n~~~\n\nTwo.\n\n~~~\n\nThree.": "One.|Two.|Three.",
+    "Title\n~~~~~\nOne.\n\nOther\n~~~~~\nTwo.": "Title.|One.|Other.|Two.",
+    "See you ~~~\nBring it.\n```\nAnd this.": "See you, Bring it.|And this.",
+    "~~~ The End ~~~\nMore": "The End.|More.",
+    "```\nProse.\n\n```py\nx\n```\nEnd": "Prose.|Code omitted.|End.",
+    "Run:\n```python\nx = 1\n\nThen rest.": "Run.|Code omitted.|Then rest.",
+    "Run:\n~~~\nx = 1\n~~~\nDone <!-- and more": "Run.|Code omitted.|Done and more.",
+    "Put a <script> or a <div> in <title>, not <your name>.": "Put a script or a div in title, not your name.",
+    "The <think> tag is odd.": "The think tag is odd.",
+    "A `lone tick, ~~and tildes\n\nstay~~ here": "A lone tick, and tildes.|stay here.",
+    # What is struck out, cited or quoted as code.
+    "It was ~~$50 or so~~ <del>$40</del> only <s>ten</s> $3.": "It was only three dollars.",
+    "<s>Hello</s> <speak>and <s>bye</s></speak>": "Hello and.|bye.",
+    "See [150], x[0] and the rest.[12] Or this[^a].": "See one hundred fifty, x zero and the rest.|Or this.",
+    "Use `a <b> ~~c~~ *d*` or \\*e": "Use a b tilde tilde c tilde tilde asterisk d asterisk or asterisk e.",
+    "Name | Age\n---|---\nann | 30\n\ncat | more": "Name, Age.|ann, thirty.|cat bar more.",
+    '10<sup>6</sup> <img src="a.png" alt="A cat">': "ten to the power of six A cat.",
+    "Let $x^2$ and $a + b$ be \\(\\le 5\\)": "Let x squared and a plus b be at most five.",
+    "## IV ##\n# I\n# I am\nI": "four.|one.|I am.|I.",
 }
 
 
@@ -151,6 +173,15 @@ FRAGMENTS += [
     "</b>",
     "<!--",
     "-->",
+    "~~~",
+    "~~",
+    "`",
+    "\\",
+    "<spell>",
+    "</spell>",
+    '<break time="1s"/>',
+    '14"',
+    "000",
 ]
 TEXTS = st.lists(
     st.tuples(st.sampled_from(FRAGMENTS) | st.text(st.characters(), max_size=5), st.sampled_from([" ", " ", ""])),
@@ -165,7 +196,30 @@ def test_clauses_are_the_same_wherever_the_pieces_were_cut(text, places, first_w
     cuts = [0, *sorted(int(place * len(text)) for place in places), len(text)]
     assert clauses(*(text[start:stop] for start, stop in pairwise(cuts)), first_words=first_words) == whole
     assert clauses(*text, first_words=first_words) == whole
-    assert all(clause.isprintable() and 1 < len(clause) <= MAX_CLAUSE for clause in whole)
+    assert all(clause.isprintable() and 1 < len(clause) <= MAX_CLAUSE for clause in filter(None, whole))
+
+
+def test_plain_text_has_no_markup():
+    reader = Reader(find_locale("en-US"), ssml=True, markup=False)
+    words = reader.feed("<speak> opens it.\n1. Use <think>, [2] or *a*—now\n```\nok") + reader.end()
+    said = "speak opens it one Use think two or asterisk a asterisk now ok"
+    assert (" ".join(word.text for word in words if word.text), reader.warnings) == (said, [])
+
+
+def test_what_is_left_out_on_a_guess_is_reported():
+    reader = Reader(find_locale("fr"))
+    reader.feed("Voir[3].\n```\ncode\n```\n")
+    assert [example in warning for example, warning in zip(("[3]", "code"), reader.warnings, strict=True)] == [True] * 2
+
+
+@pytest.mark.parametrize("mark", ["```\n", "<!--"])
+def test_text_behind_a_mark_with_no_partner_is_held_within_a_bound_and_read_in_steps(mark, monkeypatch):
+    monkeypatch.setattr("omni_orchestrate.stages.text.scanner.LONGEST_BLOCK", 6000)
+    intake, steps = TextIntake(Reader(find_locale("en-US"))), []
+    intake.add(mark + "go " * 3000)
+    while intake.has_work:
+        steps.append(sum(word.text == "go" for word in intake.read()))
+    assert sum(steps) == 3000 and max(steps) <= BACKLOG
 
 
 @pytest.mark.parametrize(

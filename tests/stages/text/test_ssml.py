@@ -31,12 +31,50 @@ def read(*texts, lexicons=(), locale="en-US"):
         ('<say-as interpret-as="ordinal">3</say-as>', "third"),
         ('<say-as interpret-as="date" format="dmy">3/4/2027</say-as>', "April third, twenty twenty-seven"),
         ('<say-as interpret-as="telephone">(555) 0147</say-as>', "five five five, zero one four seven"),
+        (
+            '<say-as interpret-as="date" format="yyyymmdd">20260922</say-as>',
+            "September twenty-second, twenty twenty-six",
+        ),
+        ('<say-as interpret-as="date" format="yyyymmdd">????0922</say-as>', "September twenty-second"),
+        ('<say-as interpret-as="expletive">darn</say-as> <spell>a1</spell>', "beep A one"),
+        ("<metadata><a><p>draft</p></a> b</metadata>Hi <mark name='m'/>*", "Hi asterisk"),
         ("Salt &amp;\n  Pepper cost $2", "Salt and Pepper cost two dollars"),
     ],
 )
 def test_ssml_is_followed_wherever_it_was_cut(inner, said):
     text = f'\n<?xml version="1.0"?> <speak version="1.1">{inner}</speak>\n'
     assert read(text) == read(*text) == (said, [])
+
+
+@pytest.mark.parametrize(
+    "prolog", ["<!-- a > b -->", '<?xml version="1.0"?>\n<!-- a --><?pi b?>', '<!DOCTYPE speak PUBLIC "a" "b.dtd">']
+)
+def test_ssml_may_start_with_all_that_xml_allows(prolog):
+    text = f'{prolog}\n<speak><sub alias="one">1st</sub> **</speak>'
+    assert read(text) == read(*text) == ("one", [])
+    with pytest.raises(RequestError, match="mismatched tag"):
+        read(f"{prolog}<speak></s>")
+
+
+@pytest.mark.parametrize(
+    ("inner", "said", "reported"),
+    [
+        ('Then <audio src="a.wav"><desc>sample nine</desc>bang</audio>.', "Then bang", "<audio>"),
+        ('<say-as interpret-as="interjection">Wow</say-as>, $2', "Wow, two dollars", "interjection"),
+        ('<say-as interpret-as="cardinal">3 cats</say-as>', "three cats", "'3 cats' as cardinal"),
+    ],
+)
+def test_what_cannot_be_followed_is_read_as_text_and_reported(inner, said, reported):
+    heard, (warning,) = read(f"<speak>{inner}</speak>")
+    assert heard == said and reported in warning
+
+
+def test_elements_are_followed_with_no_speak_around_them_and_never_fail():
+    text = 'Hold on. <break time="2s"/> It is **<spell>4821</spell>**, <sub alias="Web">W3</sub>\'s.'
+    assert read(text) == read(*text) == ("Hold on. (2.0) It is four eight two one, Web's.", [])
+    said, warnings = read('A <break time="1h"/> b <spell>c d <speed ratio="2"/>')
+    assert (said, len(warnings)) == ("A b c d", 3)
+    assert read("<spell>A1</spell>", locale="fr") == ("A 1", [])
 
 
 def test_an_element_that_has_no_effect_is_read_and_reported():
@@ -55,7 +93,7 @@ def test_an_element_that_has_no_effect_is_read_and_reported():
         ('<speak><sub alias="a"><break/></sub></speak>', "only text"),
         ('<speak>A <phoneme ph="Q">x</phoneme></speak>', "column 10: the voice has no phoneme 'Q'"),
         ('<speak><say-as interpret-as="date">45/45/2020</say-as></speak>', "cannot be said as date"),
-        ('<speak><say-as interpret-as="song">x</say-as></speak>', "must be one of"),
+        ('<!DOCTYPE speak [<!ENTITY a "b">]><speak>&a;</speak>', "the entity &a;"),
         ('<speak><a b="' + "x" * 20_000, "a tag is longer"),
     ],
     ids=range(10),

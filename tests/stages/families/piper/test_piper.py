@@ -14,8 +14,10 @@ from support.tiny_piper import make_choir
 from omni_orchestrate.stages import Request, RequestError, SetupError
 from omni_orchestrate.stages.families.piper.codec import PiperCodec
 from omni_orchestrate.stages.families.piper.latents import Latents
+from omni_orchestrate.stages.families.piper.phonemes import Phonemizer
 from omni_orchestrate.stages.families.piper.talker import PiperTalker
 from omni_orchestrate.stages.families.piper.voice import find_voice
+from omni_orchestrate.stages.text.words import Word
 
 NAME = "en_US-ljspeech-medium"
 TEXT = "The sky appears blue because air scatters light. Dr. Lee paid $3.50."
@@ -268,6 +270,23 @@ def test_whisper_hears_the_words_and_not_the_markup(talker, codec):
     audio = sound(codec, latents(talker, "**The ticket** to the [museum](https://a.org) costs $3.50 on Monday 🎉."))
     heard = transcribe(audio.samples, audio.sample_rate)
     assert word_error_rate(["The ticket to the museum costs $3.50 on Monday."], [heard]) == 0
+
+
+@pytest.mark.parametrize(
+    ("written", "spelled"), [("a < 5", "a inférieur 5"), ("a=5", "a égal 5"), ("a ≥ 5", "a supérieur égal 5")]
+)
+def test_a_symbol_that_espeak_skips_in_another_language_is_said_by_its_name(voice, tmp_path, written, spelled):
+    config = json.loads(voice.config_file.read_text()) | {"espeak": {"voice": "fr"}}
+    config["language"] |= {"code": "fr_FR", "family": "fr"}
+    (tmp_path / "french.onnx.json").write_text(json.dumps(config))
+    (tmp_path / "french.onnx").symlink_to(voice.graph)
+    phonemizer = Phonemizer(find_voice(str(tmp_path / "french.onnx")))
+
+    def sounds(text):
+        (run,) = phonemizer.runs([Word(word) for word in text.split()], with_spans=False)
+        return [id for id in run.ids if [id] not in map(config["phoneme_id_map"].get, " ˈˌ_")]
+
+    assert sounds(written) == sounds(spelled)
 
 
 def words_and_sound(talker, codec, text, **params):
