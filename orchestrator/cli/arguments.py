@@ -55,10 +55,12 @@ def make_parser() -> argparse.ArgumentParser:
     run.add_argument("--audio", action="append", default=[], metavar="FILE", help="a sound for that prompt")
     run.add_argument("--image", action="append", default=[], metavar="FILE", help="a picture for that prompt")
     run.add_argument("--video", action="append", default=[], metavar="FILE", help="a video for that prompt")
-    run.add_argument("--input", metavar="FILE", help="requests as JSON Lines, plain text, or CSV or TSV with a header")
+    run.add_argument("--input", metavar="FILE", help="requests as JSON Lines, plain text, Markdown, CSV or TSV")
     run.add_argument("--out", default="out", metavar="DIR", help="for ID.wav and results.jsonl (default: out)")
     run.add_argument("--resume", action="store_true", help="skip the requests that DIR has finished")
-    run.add_argument("--redo-changed", action="store_true", help="as --resume, and redo the rows that have changed")
+    run.add_argument(
+        "--redo-changed", action="store_true", help="as --resume, and redo what a changed row or graph alters"
+    )
     run.add_argument("--audio-format", choices=AUDIO_FORMATS, default="wav", type=str.lower, help="(default: wav)")
     run.add_argument("--subtitles", choices=["srt", "vtt"], type=str.lower, help="also write ID.srt or ID.vtt")
     run.add_argument("--concurrency", type=_positive, default=32, metavar="N", help="requests at once (default: 32)")

@@ -11,15 +11,19 @@ from typing import Any
 
 from ..driver.local_files import media_message
 from ..errors import UsageError
+from ..graph.graph import REQUEST, Graph
+from ..stages.text.settings import TextParams
 from ..text_files import encoding_fault
+from .earlier_markdown import earlier_passages
 from .markdown import passages
 from .tables import TITLE_LINES, Header, Line, Table, some
 
 LINE_CHARACTERS = 64 << 20  # room for the largest sound or picture, in base64
 MARKDOWN_CHARACTERS = 8_000_000  # it is parsed whole; War and Peace has 3 million
-_MARKDOWN_SUFFIXES = (".md", ".markdown")
+MARKDOWN_SUFFIXES = (".md", ".markdown")
 _TAB_SUFFIXES = (".tsv", ".tab")
 _SUFFIXES = dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl") | dict.fromkeys((".csv", *_TAB_SUFFIXES), "table")
+_SUFFIXES |= dict.fromkeys(MARKDOWN_SUFFIXES, "markdown")
 _JSON_DOCUMENT = r"\s*(\[\s*\{\s*\"|[\[{]\s*$)"
 _WHICH_FORMAT = "Pass `--format table` if it is, or `--format text` for one prompt a line."
 
@@ -29,6 +33,16 @@ class InputRow:
     line: int
     fields: dict[str, Any] = field(default_factory=dict)
     error: str | None = None
+    is_plain: bool = False  # its text has been parsed, so nothing in it is markup
+    earlier_text: str | None = None  # of a passage, as the first release read it
+
+    def request(self, graph: Graph) -> dict[str, Any]:
+        """Its fields, and the params that keep the graph from parsing plain text again."""
+        if not self.is_plain:
+            return self.fields
+        readers = [edge.target for edge in graph.edges if edge.source == REQUEST]
+        params = {name: {"markup": False} for name in readers if issubclass(graph.nodes[name].kind.Params, TextParams)}
+        return self.fields | {"params": params}
 
 
 @dataclass(frozen=True)
@@ -39,6 +53,7 @@ class Layout:
     header_line: int | None = None
     quotes: str | None = None
     ignored_columns: tuple[str, ...] = ()
+    earlier_ids: bool = False  # number a document's passages as the first release did, to resume a folder of its
 
     @classmethod
     def of(cls, arguments: argparse.Namespace) -> "Layout":
@@ -76,8 +91,6 @@ class InputFile:
         if kind in ("table", "markdown"):
             yield from self._table_rows(lines) if kind == "table" else self._passages(first.number, lines)
             return
-        if not self._kind and self._suffix in _MARKDOWN_SUFFIXES:
-            self._notify(f"{self._name} is read line by line. Pass `--format markdown` to read it by paragraphs.")
         or_text = "" if self._kind else " If the file is one prompt a line, pass `--format text`."
         if kind == "jsonl" and re.match(r"\s*(\[|\{\s*$)", first.text):
             raise UsageError(
@@ -136,8 +149,15 @@ class InputFile:
         found = list(passages(document.getvalue()))
         if left_out := [passage.line for passage in found if passage.text is None]:
             self._notify(f"Ignoring the front matter, code or HTML that starts on these lines: {some(left_out)}")
-        for number, passage in enumerate((passage for passage in found if passage.text), 1):
-            yield InputRow(passage.line, {"id": f"{number:06d}", "text": passage.text})
+        earlier = earlier_passages(document.getvalue()) if self._layout.earlier_ids else None
+        number = added = 0
+        for passage in (passage for passage in found if passage.text):
+            if earlier is not None and passage.line not in earlier:
+                earlier_text, added = None, added + 1
+            else:
+                (number, earlier_text), added = (number + 1, None) if earlier is None else earlier.pop(passage.line), 0
+            fields = {"id": f"{number:06d}_{added:03d}" if added else f"{number:06d}", "text": passage.text}
+            yield InputRow(passage.line, fields, is_plain=True, earlier_text=earlier_text)
 
     def _table_rows(self, lines: Iterator[Line]) -> Iterator[InputRow]:
         layout = self._layout

@@ -1,7 +1,7 @@
 """A batch run's output folder: ID.wav, or ID in another audio format, for each request, and a line in results.jsonl.
 
 Subtitles are ID.srt or ID.vtt. A further audio output is ID~OUTPUT.wav. No id makes such a name, since `~` in an
-id is escaped.
+id is escaped. An output that holds arrays is ID~OUTPUT.npy or ID~OUTPUT.npz.
 
 The line is written after the sounds, so a request is done exactly when its line is there and has no error. Until
 then, a mark says that each sound is ours, so that a resumed run replaces no file but its own.
@@ -17,17 +17,19 @@ import json
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 from urllib.parse import unquote
 
 import msgspec
+from msgspec.structs import asdict
 
 from ..errors import UsageError
 from ..results import Result, whole_file, write_audio
-from ..stages import Audio, ErrorCode
+from ..stages import Audio, Embedding, ErrorCode
 from ..subtitles import format_subtitles
+from .array_files import ARRAY_FORMATS, Arrays
 
 _NAME_BYTES = 200
 
@@ -47,6 +49,21 @@ def id_key(id: str) -> int:
     """Equal for ids that some file system would take for the same. Small, because a run keeps one for each row."""
     folded = unicodedata.normalize("NFC", id).casefold().encode(errors="surrogatepass")
     return int.from_bytes(hashlib.blake2b(folded, digest_size=12).digest())
+
+
+class Origin(NamedTuple):
+    """What a result was made from."""
+
+    request: str | None  # a digest of the row's fields. A request from the command line has none.
+    graph: dict[str, str] | None  # as `provenance` gives it. The first release recorded none.
+
+    @classmethod
+    def of(cls, record: dict[str, Any]) -> "Origin":
+        return cls(record.get("request"), record.get("graph"))
+
+    @property
+    def digest(self) -> str:
+        return " ".join([self.request or "", *(self.graph or {}).values()])
 
 
 class OutputFolder:
@@ -69,20 +86,29 @@ class OutputFolder:
             raise UsageError(f"another run is writing to {path}. Wait for it, or choose another --out.") from None
         except OSError:
             pass  # some network file systems have no locks
-        self.done: dict[int, str | None] = {}  # each request's digest, by its id's key
+        self.done: dict[int, Origin] = {}  # by its id's key
+        self.graphs: dict[str, dict[str, str]] = {}  # that made the results of rows, each once
         self.audio_formats: set[str] = set()  # of the results of rows
         self.subtitle_formats: set[str] = set()  # likewise, with "" for a row that has none
         self._owned: set[int] = set()  # the hashes of the results' file names
         for _, record in self._records():
             if not record["error"]:
-                self.done[id_key(record["id"])] = record.get("request")
+                graph = record.get("graph") and self.graphs.setdefault(json.dumps(record["graph"]), record["graph"])
+                self.done[id_key(record["id"])] = Origin(record.get("request"), graph)
                 if record.get("request") and record.get("audio"):
                     self.audio_formats.add(record["audio"].rpartition(".")[2])
                     self.subtitle_formats.add(record.get("subtitles", "").rpartition(".")[2])
-                names = (record.get("audio"), record.get("subtitles"), *record.get("outputs", {}).values())
+                others = (
+                    each.get("file") if isinstance(each, dict) else each for each in record.get("outputs", {}).values()
+                )
+                names = (record.get("audio"), record.get("subtitles"), *others)
                 self._owned.update(hash(name) for name in names if isinstance(name, str))
         for mark in path.glob(".*.pending") if exclusive else ():
-            if (request := mark.read_text()) and self.done.get(key := _marked_key(mark), request) != request:
+            if (
+                (digest := mark.read_text())
+                and (key := _marked_key(mark)) in self.done
+                and self.done[key].digest != digest
+            ):
                 del self.done[key]
         self._replaced: dict[int, str] = {}  # the new digests
 
@@ -91,7 +117,7 @@ class OutputFolder:
         for partial in self.path.glob(".*.partial"):
             partial.unlink()
         if self._log.exists():
-            self._keep(lambda key, record: not record["error"] and self.done.get(key, "") == record.get("request"))
+            self._keep(lambda key, record: not record["error"] and self.done.get(key) == Origin.of(record))
         for mark in self.path.glob(".*.pending"):
             if _marked_key(mark) not in self.done:
                 mark.with_name(mark.stem[1:]).unlink(missing_ok=True)
@@ -100,15 +126,16 @@ class OutputFolder:
     def forget_replaced(self) -> None:
         """Drop the earlier line of each request that was done again."""
         if replaced := self._replaced:
-            self._keep(lambda key, record: key not in replaced or replaced[key] == record.get("request"))
+            self._keep(lambda key, record: key not in replaced or replaced[key] == Origin.of(record).digest)
 
     def _keep(self, wanted: Callable[[int, dict[str, Any]], bool]) -> None:
         with whole_file(self._log) as file:
             file.writelines(line for line, record in self._records() if wanted(id_key(record["id"]), record))
 
-    def foreign_file(self, id: str, outputs: list[str]) -> Path | None:
-        """A file that is not ours, and that this request's subtitles or audio outputs could replace."""
+    def foreign_file(self, id: str, outputs: list[str], array_outputs: Iterable[str] = ()) -> Path | None:
+        """A file that is not ours, and that this request's subtitles, audio outputs or arrays could replace."""
         names = [file_name(id, output, self._format) for output in (None, *outputs)]
+        names += [file_name(id, output, format) for output in array_outputs for format in ARRAY_FORMATS]
         names += [file_name(id, None, self._subtitles)] if self._subtitles else []
         paths = (self.path / name for name in names if hash(name) not in self._owned)
         return next((path for path in paths if os.path.lexists(path) and not _mark(path).exists()), None)
@@ -116,7 +143,10 @@ class OutputFolder:
     def write(self, result: Result, **extra: Any) -> dict[str, Any]:
         """Raises OSError, and then leaves no trace of this result, unless it has begun to replace an earlier one."""
         sounds = {} if result.error else _sounds(result)
-        files = {output: file_name(result.id, output, self._format) for output in sounds}
+        contents: dict[str, Audio | Arrays | str] = {
+            file_name(result.id, output, self._format): sound for output, sound in sounds.items()
+        }
+        files: dict[str | None, str | None] = dict(zip(sounds, contents, strict=True))
         record = {
             "id": result.id,
             "text": result.text,
@@ -133,23 +163,28 @@ class OutputFolder:
             **extra,
         }
         try:
+            for output, value in result.outputs.items():
+                if output not in result.sample_rates and (arrays := Arrays.of(value)):
+                    files[output] = None
+                    if not result.error:
+                        files[output] = name = file_name(result.id, output, arrays.format)
+                        contents[name] = arrays
             record |= {"outputs": others} if (others := _other_outputs(result, files)) else {}
         except (TypeError, ValueError, RecursionError) as error:
-            record |= {"finish_reason": "error", "error": f"an output cannot be written as JSON: {error}"}
+            record |= {"finish_reason": "error", "error": f"an output cannot be saved: {error}"}
             record |= {"error_code": ErrorCode.OUTPUT_FAILED, "ended_by": None}
             record |= dict.fromkeys(("audio", "duration", "sample_rate"))
-            sounds = {}
-        contents: dict[str, Audio | str] = {files[output]: sound for output, sound in sounds.items()}
+            contents = {}
         if self._subtitles and not record["error"]:
             record["subtitles"] = file_name(result.id, None, self._subtitles)
             contents[record["subtitles"]] = format_subtitles(result.words or [], self._subtitles)
         replaces = not record["error"] and id_key(result.id) in self.done
-        self._commit(contents, encode_record(record), extra["request"] if replaces else "")
+        self._commit(contents, encode_record(record), Origin.of(record).digest if replaces else "")
         if replaces:
-            self._replaced[id_key(result.id)] = extra["request"]
+            self._replaced[id_key(result.id)] = Origin.of(record).digest
         return record
 
-    def _commit(self, contents: dict[str, Audio | str], line: str, replacing: str) -> None:
+    def _commit(self, contents: dict[str, Audio | Arrays | str], line: str, replacing: str) -> None:
         paths = [self.path / name for name in contents]
         marked: list[Path] = []
         try:
@@ -158,6 +193,8 @@ class OutputFolder:
                     file = files.enter_context(whole_file(path))
                     if isinstance(content, str):
                         file.write(content.encode())
+                    elif isinstance(content, Arrays):
+                        content.write(file)
                     else:
                         write_audio(file, path.suffix, content.samples, content.sample_rate)
                     file.flush()
@@ -225,10 +262,13 @@ def _sounds(result: Result) -> dict[str | None, Audio]:
     }
 
 
-def _other_outputs(result: Result, files: dict[str | None, str]) -> dict[str, Any]:
-    shown = (result.text, result.audio, result.codes)
+def _other_outputs(result: Result, files: dict[str | None, str | None]) -> dict[str, Any]:
+    """As JSON. An output that has a file gives its name, or None if the request failed."""
+    shown = (result.text, result.audio)
     others = {name: value for name, value in result.outputs.items() if not any(value is each for each in shown)}
-    others |= {name: files.get(name) for name in others.keys() & result.sample_rates.keys()}
+    for name in others.keys() & (result.sample_rates.keys() | files.keys()):
+        is_vector = isinstance(others[name], Embedding)  # which is short enough to stand in the line too
+        others[name] = asdict(others[name]) | {"file": files[name]} if is_vector else files.get(name)
     # Through JSON, which turns NaN into null.
     plain: dict[str, Any] = json.loads(msgspec.json.encode(others, enc_hook=lambda tensor: tensor.tolist()))
     return plain

@@ -28,12 +28,12 @@ from ..stages import Audio, RequestError, Words
 from ..text_files import as_text
 from ..trace import TraceFile
 from .graph_argument import load_graph
-from .input_file import InputFile, InputRow, Layout
+from .input_file import MARKDOWN_SUFFIXES, InputFile, InputRow, Layout
 from .logs import shows_progress
-from .output_folder import OutputFolder, encode_record, file_name, id_key
+from .output_folder import Origin, OutputFolder, encode_record, file_name, id_key
+from .provenance import SHARED_FIELDS, differences, provenance, without_shared_fields
+from .ray_job import check_kept
 from .standard_output import show
-
-_SHARED_FIELDS = ("voice", "language", "instructions", "seed")
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -49,7 +49,10 @@ class BatchRun:
         self._name = str(self._input or "<stdin>")
         self._layout = Layout.of(arguments)
         self._notify = functools.cache(_say)  # once, though a file is read twice
-        self._skipped = 0
+        self._skipped = self._outdated = self._unlisted = 0
+        for flag, path in {"--out": arguments.out, "--trace": arguments.trace}.items():
+            if path:
+                check_kept(flag, Path(path))
         if arguments.input and self._is_single:
             raise UsageError("--input cannot go with --text, --audio, --image or --video")
         if arguments.reference_text and not arguments.reference:
@@ -65,12 +68,18 @@ class BatchRun:
         arguments = self._arguments
         arguments.concurrency = min(arguments.concurrency, graph.limits.requests)
         self._audio_outputs = [name for name, edge in graph.outputs.items() if edge.payload is Audio]
+        edges = (graph.outputs | graph.taps).items()
+        self._array_outputs = [name for name, edge in edges if edge.payload not in (Audio, Words, str)]
+        self._provenance = provenance(graph, arguments) if arguments.input else {}
         self._graph, self._words = graph, _words_output(graph) if arguments.subtitles else None
         formats = {"audio_format": arguments.audio_format, "subtitles": arguments.subtitles}
         folder = OutputFolder(Path(arguments.out), exclusive=bool(arguments.input), **formats)
         with contextlib.closing(folder) as self._folder:
             if arguments.input:
                 self._check_formats()
+            if arguments.resume:
+                self._check_graph()
+                self._check_layout()
             total = None
             if self._input and self._input.is_file():  # a first pass, so that a fault stops it before any work
                 total = sum(1 for _ in self._pending())
@@ -78,6 +87,10 @@ class BatchRun:
                     raise UsageError(f"{self._input} holds no requests")
                 if self._skipped:
                     _say(f"{self._skipped} requests are already done")
+                if arguments.resume and self._unlisted:
+                    _say(f"{folder.path} also has {self._unlisted} results for rows that {self._input} does not have")
+                if self._outdated:
+                    _say(f"{self._outdated} of them are now read differently. Pass --redo-changed to make those again.")
             if arguments.resume:
                 self._folder.forget_unfinished()
             if total == 0:
@@ -110,7 +123,33 @@ class BatchRun:
         if arguments.subtitles and arguments.resume and "" in folder.subtitle_formats:
             _say(f"some results in {folder.path} were made without --subtitles, and get none now")
 
-    def _rows(self) -> Iterator[InputRow]:
+    def _check_graph(self) -> None:
+        graphs = list(self._folder.graphs.values())
+        if graphs and self._provenance not in graphs and not self._arguments.redo_changed:
+            raise UsageError(
+                f"{self._folder.path} was made with another graph or other flags, so its results would not match. "
+                f"These have changed: {differences(graphs[-1], self._provenance)}. Change them back, "
+                "pass --redo-changed to make every result again, or choose another --out."
+            )
+
+    def _check_layout(self) -> None:
+        """A Markdown file must be cut into rows as it was for the results that are there."""
+        done = self._folder.done
+        self._layout = replace(self._layout, earlier_ids=any(each.request and not each.graph for each in done.values()))
+        if self._layout.format or not (done and self._input and self._input.suffix.lower() in MARKDOWN_SUFFIXES):
+            return
+
+        def count_done(layout: Layout) -> int:
+            rows = map(self._completed, self._rows(layout))
+            return sum(done.get(id_key(row.fields["id"]), Origin("", None)).request in _digests(row) for row in rows)
+
+        if self._input.is_file() and count_done(Layout("text")) > count_done(self._layout):
+            raise UsageError(
+                f"{self._folder.path} was made from the lines of {self._input}, and not from its paragraphs. "
+                "Pass `--format text` to go on with it, or choose another --out."
+            )
+
+    def _rows(self, layout: Layout) -> Iterator[InputRow]:
         arguments = self._arguments
         if self._is_single:
             has_media = arguments.audio or arguments.image or arguments.video
@@ -123,54 +162,64 @@ class BatchRun:
         except OSError as error:
             raise UsageError(f"{self._name} cannot be read: {error}") from None
         with as_text(file) as text:
-            yield from InputFile(
-                text, self._name, self._input.suffix if self._input else "", self._layout, self._notify
-            )
+            yield from InputFile(text, self._name, self._input.suffix if self._input else "", layout, self._notify)
+
+    def _completed(self, row: InputRow) -> InputRow:
+        """With an id, and with the flags' values for the fields that it leaves out."""
+        arguments = self._arguments
+        shared = {name: value for name in SHARED_FIELDS if (value := vars(arguments)[name]) is not None}
+        own = {name: value for name, value in row.fields.items() if value is not None}
+        if (given := own.pop("id", "")) == "":
+            given = f"{row.line:06d}" if arguments.input else secrets.token_hex(4)
+        if arguments.reference and not own.keys() & {"voice", "reference"}:
+            own["reference"] = {
+                "audio": {"path": str(Path(arguments.reference).absolute())},
+                "text": arguments.reference_text,
+            }
+        error = None if type(given) in (str, int) else f"`id` must be text or a whole number, not {given!r}"
+        return replace(row, fields={**shared, **own, "id": str(given)}, error=row.error or error)
 
     def _pending(self) -> Iterator[InputRow]:
         """The rows still to do, each with an id."""
         arguments = self._arguments
         lines: dict[int, int] = {}  # where each id was first seen
-        shared = {
-            name: value for name, value in vars(arguments).items() if name in _SHARED_FIELDS and value is not None
-        }
-        self._skipped = 0
-        for row in self._rows():
-            own = {name: value for name, value in row.fields.items() if value is not None}
-            if (given := own.pop("id", "")) == "":
-                given = f"{row.line:06d}" if arguments.input else secrets.token_hex(4)
-            id = str(given)
-            if arguments.reference and not own.keys() & {"voice", "reference"}:
-                own["reference"] = {
-                    "audio": {"path": str(Path(arguments.reference).absolute())},
-                    "text": arguments.reference_text,
-                }
-            row = replace(row, fields={**shared, **own, "id": id})
+        self._skipped = self._outdated = 0
+        for row in map(self._completed, self._rows(self._layout)):
             try:
-                if type(given) not in (str, int):
-                    raise ValueError(f"`id` must be text or a whole number, not {given!r}")
-                file_name(id)
-                key = id_key(id)
-                if (first := lines.setdefault(key, row.line)) != row.line:
+                file_name(id := row.fields["id"])
+                if (first := lines.setdefault(key := id_key(id), row.line)) != row.line:
                     raise ValueError(f"line {first} has the same `id`, '{id}' (letter case aside)")
             except ValueError as error:
                 yield replace(row, error=row.error or str(error))
                 continue
-            is_kept = key in self._folder.done and self._folder.done[key] in (None, _digest(row))
-            if not is_kept and (foreign := self._folder.foreign_file(id, self._audio_outputs)):
+            origin = self._folder.done.get(key)
+            change = origin and self._change(row, origin)
+            if (change or not origin) and (
+                foreign := self._folder.foreign_file(id, self._audio_outputs, self._array_outputs)
+            ):
                 raise UsageError(f"{foreign} is not a result of this job. Choose another --out.")
-            if not arguments.resume and key in self._folder.done:
+            if origin and not arguments.resume:
                 raise UsageError(
                     f"{self._folder.path} already has a result for '{id}'. "
                     "Pass --resume to skip what is done, or choose another --out."
                 )
-            if key not in self._folder.done:
+            if not origin or row.error or (change and arguments.redo_changed):
                 yield row
-            elif row.error or not is_kept:
-                changed = f"'{id}' is done, but for another request. Pass --redo-changed, or give this one a new `id`."
-                yield row if arguments.redo_changed else replace(row, error=row.error or changed)
+            elif change:
+                advice = "Pass --redo-changed, or give this one a new `id`."
+                yield replace(row, error=f"'{id}' is done, but {change}. {advice}")
             else:
                 self._skipped += 1
+                self._outdated += origin.request not in (None, _digest(row.fields))
+        self._unlisted = sum(key not in lines for key, origin in self._folder.done.items() if origin.request)
+
+    def _change(self, row: InputRow, origin: Origin) -> str | None:
+        """Why a result does not stand for this row, if it does not."""
+        if origin.request not in (None, *_digests(row)[: 1 if self._arguments.redo_changed else None]):
+            return "for another request"
+        if origin.graph and without_shared_fields(origin.graph) != without_shared_fields(self._provenance):
+            return "by another graph"
+        return None
 
     def _results(self, pipeline: Pipeline, pool: ThreadPoolExecutor) -> Iterator[tuple[InputRow, Result]]:
         """In the order in which they end. A thread reads the rows, because standard input may keep it waiting."""
@@ -208,7 +257,7 @@ class BatchRun:
     def _answer(self, pipeline: Pipeline, row: InputRow) -> tuple[InputRow, Result]:
         error = row.error
         try:
-            fields = copy.deepcopy(row.fields)
+            fields = copy.deepcopy(row.request(self._graph))
             read_files(fields, self._input.parent if self._input else Path())
         except (RequestError, RecursionError) as cause:
             error = error or str(cause)
@@ -223,7 +272,10 @@ class BatchRun:
 
     def _report(self, row: InputRow, result: Result) -> bool:
         """False if the request failed."""
-        extra: dict[str, Any] = {"line": row.line, "request": None if row.error else _digest(row)} if row.line else {}
+        extra: dict[str, Any] = (
+            {"line": row.line, "request": None if row.error else _digest(row.fields)} if row.line else {}
+        )
+        extra |= {"graph": self._provenance} if self._provenance else {}
         try:
             record = self._folder.write(result, **extra)
         except OSError as error:
@@ -234,6 +286,8 @@ class BatchRun:
         where = f"{self._name}:{row.line}: " if row.line else ""
         for warning in result.warnings:
             _say(f"warning: {where}{warning}")
+        if result.finish_reason in ("length", "content_filter") and sys.stdout.isatty():  # a pipe gets the reason
+            _say(f"warning: {where}stage '{result.ended_by}' cut this result short ({result.finish_reason})")
         if error_text := record["error"]:
             _say(f"error: {where}{error_text}")
         if not sys.stdout.isatty():
@@ -255,9 +309,15 @@ def _words_output(graph: Graph) -> str:
     return names[0]
 
 
-def _digest(row: InputRow) -> str:
+def _digests(row: InputRow) -> list[str]:
+    """Its own, and the one that the first release gave it if that read it differently."""
+    earlier = [row.fields | {"text": row.earlier_text}] if row.earlier_text else []
+    return [_digest(fields) for fields in (row.fields, *earlier)]
+
+
+def _digest(fields: dict[str, Any]) -> str:
     """Tells a resumed run whether an id still stands for the same request."""
-    return hashlib.sha256(json.dumps(row.fields, sort_keys=True).encode()).hexdigest()[:16]
+    return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def _say(line: str) -> None:

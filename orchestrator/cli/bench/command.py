@@ -21,6 +21,7 @@ from ...text_files import as_text
 from ..graph_argument import load_graph
 from ..input_file import InputFile, Layout
 from ..logs import shows_progress
+from ..ray_job import check_kept
 from ..standard_output import show
 from . import load
 from .plot import draw
@@ -54,6 +55,7 @@ PASSAGES = [
 def main(arguments: argparse.Namespace) -> int:
     graph = load_graph(arguments)
     prompts, folder = _prompts(graph, arguments), Path(arguments.out)
+    check_kept("--out", folder)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -105,7 +107,7 @@ def _read(graph: Graph, path: Path, layout: Layout, most: int) -> list[dict[str,
     with as_text(file) as text:
         rows = InputFile(text, str(path), path.suffix, layout, lambda notice: print(notice, file=sys.stderr))
         for row in itertools.islice(rows, most):
-            fields = {name: value for name, value in row.fields.items() if name != "id" and value is not None}
+            fields = {name: value for name, value in row.request(graph).items() if name != "id" and value is not None}
             try:
                 if row.error:
                     raise RequestError(row.error)

@@ -1,4 +1,4 @@
-"""`--format markdown`."""
+"""A Markdown document as the input of `run`."""
 
 import io
 
@@ -7,6 +7,7 @@ import pytest
 from omni_orchestrate.cli import input_file
 from omni_orchestrate.cli.input_file import InputFile, Layout
 from omni_orchestrate.errors import UsageError
+from omni_orchestrate.graph.graph import Graph
 from omni_orchestrate.text_files import as_text
 
 BOOK = """\
@@ -38,7 +39,7 @@ print("not prose")
 
 ![A gull](gull.png)
 
-<!-- mend this later -->
+<script>mend(this)</script>
 """
 PASSAGES = [
     (5, "Chapter one"),
@@ -52,7 +53,7 @@ PASSAGES = [
 ]
 
 
-def read(content, format="markdown"):
+def read(content, format=None):
     notices, file = [], as_text(io.BufferedReader(io.BytesIO(content)))
     return list(InputFile(file, "book.md", ".MD", Layout(format), notices.append)), notices
 
@@ -75,11 +76,41 @@ def test_text_between_two_rules_is_not_front_matter():
     assert ([row.fields["text"] for row in rows], notices) == (["Note: it rains.", "The end."], [])
 
 
-@pytest.mark.parametrize("format", [None, "text"])
-def test_without_the_flag_it_is_read_by_lines_and_only_a_guess_gets_a_notice(format):
-    rows, notices = read(b"# One\n\nTwo\nthree.\n", format)
+@pytest.mark.parametrize(
+    ("document", "texts"),
+    [
+        ("Use `<div>`, a <table> or <your name here>.", ["Use <div>, a <table> or <your name here>."]),
+        ("<your name here>\nsigns <b>it</b>.", ["<your name here> signs it."]),
+        ("1984. We left.\n\n1990. We came.", ["1984. We left.", "1990. We came."]),
+        ("1. a\n1. b\n   - [x] c\n1.\n", ["1. a", "2. b", "c", "3."]),
+        ("It is ~~not *so*~~ <del>un</del>true, <s>a</s> [150].", ["It is true, [150]."]),
+        (
+            "A.[^1] B `[^2]`\n\n[^1]: Log, page nine.\n[^b]: Unsure.\n\n    More.",
+            ["A. B [^2]", "Log, page nine.", "Unsure.", "More."],
+        ),
+        ("One.\n\n~~~\n\nTwo.\n\n~~~\n\nThree.\n```\nFour.", ["One.", "Two.", "Three.", "Four."]),
+        ("Title\n~~~~~\nOne.\n\n~~~ End ~~~\n\n~~~\nx\n~~~", ["Title", "One.", "End"]),
+        ('<div align="center">\n<h1>Hi</h1><p>A <!-- b --><img alt="gull"></p>\n</div>', ["Hi", "A gull"]),
+        ("<table><tr><td>a</td><td>b</td></tr></table>", ["a, b"]),
+        ("\tShe left.\n\n\tHe stayed.\n\n# 10<sup>3</sup> {#top}\n\n    x = 1", ["She left.", "He stayed.", "10³"]),
+        ("Let $x + 1$ cost $5 or $6, \\*not\\* &lt;b&gt;.", ["Let x + 1 cost $5 or $6, *not* <b>."]),
+    ],
+    ids=range(12),
+)
+def test_a_passage_has_all_the_words_that_a_reader_sees_and_no_others(document, texts):
+    assert [row.fields["text"] for row in read(document.encode())[0]] == texts
+
+
+def test_a_passage_is_plain_text_for_each_stage_that_would_parse_it():
+    (row,), _ = read(b"`<speak>`")
+    assert row.request(Graph.load("piper_tts"))["params"] == {"talker": {"markup": False}}
+    assert row.request(Graph.load("voice_chat"))["params"] == {}
+
+
+def test_as_text_it_is_read_by_lines():
+    rows, notices = read(b"# One\n\nTwo\nthree.\n", "text")
     assert [row.fields for row in rows] == [{"text": "# One"}, {"text": "Two"}, {"text": "three."}]
-    assert ["--format markdown" in notice for notice in notices] == ([] if format else [True])
+    assert not notices and not any(row.is_plain for row in rows)
 
 
 def test_a_document_that_is_too_long_or_not_utf_8_is_refused_whole(monkeypatch):
