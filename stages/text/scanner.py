@@ -46,7 +46,8 @@ class Scanner:
         self._ended = False
         self._searched: dict[str, int] = {}  # for each closing mark, how far the whole text is known to have none
         self._fence_at = -1  # the last fence, which has ended the sentence before it
-        self._in_speak = False
+        self.in_speak = False
+        self.settled = 0  # characters of the whole text before the first mark or block that is still open
         self.hidden_until = ""  # the tag that will end the reasoning that is being left out
 
     def feed(self, piece: str, *, last: bool = False) -> Found:
@@ -56,6 +57,8 @@ class Scanner:
         try:
             while self._at < len(self._text):
                 yield from self._next()
+                if not self.hidden_until:
+                    self.settled = self._base + self._at
         except _Incomplete:
             return
 
@@ -198,7 +201,7 @@ class Scanner:
 
     def _hides(self, tag: Tag) -> bool:
         # <s> strikes out words in HTML, but it holds a sentence in SSML and starts a text for a tokenizer.
-        return tag.name in HIDDEN or (tag.name == "s" and not self._in_speak and self._follows(r"[\w,:] ?\Z"))
+        return tag.name in HIDDEN or (tag.name == "s" and not self.in_speak and self._follows(r"[\w,:] ?\Z"))
 
     def _is_mention(self, tag: Tag, stop: int) -> bool:
         """Whether the text speaks of the tag, as in "put a <div> here": it stands as a word, and is never closed."""
@@ -237,7 +240,7 @@ class Scanner:
 
     def _in_place_of(self, tag: Tag) -> Found:
         if tag.name == "speak":
-            self._in_speak = tag.opens
+            self.in_speak = tag.opens
         elif tag.name in REASONING and tag.opens:
             self.hidden_until = f"</{tag.name}>"
         elif tag.name == "break" and (tag.opens or tag.attributes or self._text[self._at - 2] == "/"):
@@ -250,5 +253,5 @@ class Scanner:
             self._elements.ignore(tag.name)
         elif tag.name in GAPS:
             yield PAUSE
-        elif tag.name in BLOCKS or (tag.name == "s" and self._in_speak):
+        elif tag.name in BLOCKS or (tag.name == "s" and self.in_speak):
             yield Stretch("\n\n")

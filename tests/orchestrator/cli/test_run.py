@@ -59,6 +59,10 @@ def test_a_batch_reports_bad_rows_and_never_overwrites(graph):
     records = {record["line"]: record for record in results_in("out")}
     assert [json.loads(line) for line in done.stdout.splitlines()] == results_in("out")
     assert [records[line]["finish_reason"] for line in range(1, 6)] == ["stop", "error", "stop", "error", "error"]
+    assert [(records[line]["error_code"], records[line]["ended_by"]) for line in (1, 2)] == [
+        (None, None),
+        ("invalid_request", None),
+    ]
     assert (records[1]["id"], records[1]["text"], records[1]["seed"]) == ("../a", "ONE", 4)
     assert records[1]["timings"]["first_audio"] <= records[1]["timings"]["total"]
     assert sorted(path.name for path in Path("out").iterdir()) == ["%2E.%2Fa.wav", "000003.wav", "results.jsonl"]
