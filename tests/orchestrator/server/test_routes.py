@@ -20,6 +20,7 @@ import numpy as np
 import openai
 import pytest
 import soundfile
+import websockets.sync.client
 from starlette.testclient import TestClient
 from support.running import GUARD
 from support.served.toys import tone
@@ -177,6 +178,22 @@ def test_every_speech_reply_that_can_says_how_it_ended(server, reason):
         assert events(sse.text)[-1].get("finish_reason", "stop") == reason
     timeline = server.timeline(server.http.post(SPEECH, json=body).headers["x-request-id"])
     assert (timeline["finish_reason"], timeline["ended_by"]) == (reason, "singer" if reason == "length" else None)
+
+
+@pytest.mark.parametrize(
+    ("word", "expected"),
+    [
+        ("end:length", {"type": "done", "finish_reason": "length"}),
+        ("end:cut", {"type": "error", "error_code": "speech_cut", "stage": "singer", "done": False}),
+    ],
+)
+def test_a_sockets_context_that_was_cut_says_so_and_does_not_go_on_after_the_gap(server, word, expected):
+    url = f"ws{server.url[4:]}/tts/websocket"
+    with websockets.sync.client.connect(url, additional_headers=server.headers, proxy=None) as socket:
+        socket.send(json.dumps({"context_id": "a", "transcript": f"400 {word} 500", "continue": True, "flush": True}))
+        assert expected.items() <= next(each for each in map(json.loads, socket) if each["type"] != "chunk").items()
+        socket.send(json.dumps({"context_id": "a", "transcript": "600"}))
+        assert json.loads(socket.recv(PATIENCE))["error_code"] == "context_ended"
 
 
 def test_speech_that_its_own_budget_cuts_fails_on_every_route_with_its_code_and_stage(server):

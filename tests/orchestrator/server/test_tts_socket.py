@@ -13,6 +13,10 @@ import soundfile
 from support.serving import Server, eventually
 from websockets.sync.client import connect
 
+from omni_orchestrate.server.routes.tts_text import ContextText
+from omni_orchestrate.stages.text.locales import find_locale
+from omni_orchestrate.stages.text.reader import Reader
+
 with warnings.catch_warnings(action="ignore"):
     import audioop
 
@@ -103,7 +107,7 @@ def test_a_cancel_or_a_bad_message_ends_its_context_alone(server, socket):
     socket.send("more", "Go on. " * 2000)
     assert "text_characters" in socket.until("error")[-1]["message"]
     socket.socket.send(json.dumps({"context_id": "long", "cancel": True}))
-    socket.until("done")
+    assert socket.until("done")[-1]["finish_reason"] == "abort"
     eventually(lambda: server.active() == 0)
     for fields, says in [
         ({"voice": {"id": "bass"}}, "no voice 'bass'"),
@@ -119,6 +123,72 @@ def test_a_cancel_or_a_bad_message_ends_its_context_alone(server, socket):
     for n in range(65):
         socket.send(str(n), "", True)
     assert socket.until("error")[0]["context_id"] == "64"
+
+
+def test_an_emoji_that_is_cut_in_two_loses_no_word_and_warnings_come_with_done(server, socket):
+    for piece in ["Please do ", "not \ud83d", "\ude00 ever ", "\ud83d take 出口."]:
+        socket.send("a", piece, True)
+    socket.send("a")
+    replies = socket.until("done")
+    assert_same(audio_of(replies), speech(server, "Please do not 😀 ever   take 出口.").content)
+    assert ["出口" in each for each in replies[-1]["warnings"]] == [True, False] and "finish_reason" not in replies[-1]
+
+
+def test_a_flush_inside_a_think_block_says_what_came_before_it_and_none_of_the_block(socket):
+    socket.send("a", "One moment <think>My plan is ", True, flush=True)
+    assert timed(socket.until("flush_done"), "words") == ["One", "moment"]
+    socket.send("a", "to bluff.</think> Hello.")
+    replies = socket.until("done")
+    assert (timed(replies, "words"), timed(replies, "text_start"), replies[-1].get("warnings")) == (
+        ["Hello."],
+        [47],
+        None,
+    )
+
+
+def test_a_pause_inside_ssml_does_not_end_the_document(socket):
+    socket.send("a", "<speak>Wait here. ", True, max_buffer_delay_ms=0)
+    replies = socket.until("chunk")
+    socket.send("a", "<sub alias='now'>N</sub></speak>")
+    assert timed(replies + socket.until("done"), "words") == ["Wait", "here.", "N"]
+
+
+@pytest.mark.parametrize(
+    "hidden",
+    [
+        "<think>one. Two.</think>",
+        "<!-- one. Two. -->",
+        "<script>a = 1.</script>",
+        "\n```py\nx = 1\n```\n",
+        "~~old one~~",
+    ],
+)
+def test_wherever_a_request_ends_no_hidden_text_is_said_and_no_other_is_lost(hidden):
+    def said(*texts):
+        readers = [Reader(find_locale("en-US")) for _ in texts]
+        words = [word for reader, text in zip(readers, texts, strict=True) for word in reader.feed(text) + reader.end()]
+        return [word.text for word in words if word.text]
+
+    whole = f"Yes. {hidden} 😀 No."
+    units = whole.encode("utf-16-le")
+    for cut in range(10, len(units) - 6, 2):  # as JavaScript counts
+        text, halves = ContextText(), (part.decode("utf-16-le", "surrogatepass") for part in (units[:cut], units[cut:]))
+        released = [text.add(next(halves), last=False), text.add(next(halves), last=True)]
+        assert "".join(released) == whole and said(*released) == said(whole) and not text.warnings
+
+
+@pytest.mark.parametrize("lost", ['{"context_id": "a", "transcript": 7, "continue": true}', '{"context_id": "a", "tr'])
+def test_a_context_that_lost_a_piece_says_no_more_and_never_done_until_its_id_is_used_afresh(socket, lost):
+    socket.send("a", "Please do ", True)
+    socket.socket.send(lost)
+    socket.send("a", "take the pills.", True)
+    socket.send("a")
+    socket.send("a", "Again.")
+    replies = []
+    while not replies or replies[-1]["type"] != "done":
+        replies.append(json.loads(socket.socket.recv(120)))
+    errors = [each["error_code"] for each in replies if each["type"] == "error" and each["context_id"] == "a"]
+    assert errors == ["invalid_request", "context_ended"] and timed(replies, "words") == ["Again."]
 
 
 @pytest.mark.parametrize("container", ["raw", "wav"])

@@ -1,0 +1,150 @@
+"""One context of /tts/websocket: its pieces of text in, and its replies out."""
+
+import asyncio
+import re
+import time
+from collections.abc import AsyncIterator
+from typing import Any, NamedTuple
+
+from pydantic import Field
+
+from ...conversation.events import Outbox
+from ...results import Result
+from ...stages import Word
+from ..api_errors import ApiError
+from ..service import Service
+from .speech import at_speed, ending
+from .tts import TtsBody
+from .tts_text import ContextText
+
+UNREAD = 32  # messages
+
+_CHUNK_BYTES = 48_000
+_MID_SENTENCE_SECONDS = 1  # at least, before text that stops in mid-sentence is said as it is
+_ENDS_SENTENCE = re.compile(r"([^\W\d_][.!?]|[.!?]\s|[。！？])[\"'”’)\s]*$")
+_MESSAGE_COST = 16  # counted as characters, so that empty messages are bounded too
+_MOST_WARNINGS = 32
+
+
+class Piece(TtsBody):
+    goes_on: bool = Field(False, alias="continue")
+    flush: bool = False
+    add_timestamps: bool = False
+    max_buffer_delay_ms: float = Field(3000, ge=0, le=5000)
+
+
+class _Released(NamedTuple):
+    """What one piece adds to the text that may be said."""
+
+    text: str
+    flush: bool = False
+    goes_on: bool = False
+    in_ssml: bool = False
+
+
+class Context:
+    """Its text goes into one running request. A flush or a long wait ends that, so that its last words are said."""
+
+    def __init__(self, service: Service, outbox: Outbox, id: str, first: Piece) -> None:
+        self._service, self._outbox, self.id, self._first = service, outbox, id, first
+        self._feed_seconds = service.capabilities.graph.limits.feed_seconds
+        self._text = ContextText()
+        self._queue: asyncio.Queue[_Released] = asyncio.Queue()
+        self._last = _Released("", goes_on=True)  # of those taken
+        self._taken = 0  # characters, with the last
+        self._seconds = 0.0  # of audio so far
+        self.characters = 0
+        self.is_open = True  # the client has more to send
+
+    async def add(self, piece: Piece) -> None:
+        self.characters += len(piece.transcript) + _MESSAGE_COST
+        self.is_open = piece.goes_on
+        text = await asyncio.to_thread(self._text.add, piece.transcript, last=not piece.goes_on)
+        self._queue.put_nowait(_Released(text, piece.flush, piece.goes_on, self._text.in_ssml))
+
+    async def speak(self) -> None:
+        """It ends with `done`, or raises. If it is still open then, the rest of its text will not be said."""
+        flushes, reason, warnings = 0, "stop", dict[str, None]()
+        while self._last.goes_on and reason == "stop" and await self._await_piece():
+            if self._last.text.strip():
+                result = await self._utter()
+                reason = result.finish_reason
+                warnings |= dict.fromkeys(result.warnings[: max(_MOST_WARNINGS - len(warnings), 0)])
+            if self._last.flush and reason == "stop":
+                flushes += 1
+                self._outbox.put(reply(self.id, "flush_done", flush_id=flushes, flush_done=True))
+        self._outbox.put(reply(self.id, "done", 200, **ending(reason, [*warnings, *self._text.warnings])))
+
+    async def _await_piece(self) -> bool:
+        """False if the client has sent none for `limits.feed_seconds`, which ends the context."""
+        characters = None
+        while characters != self.characters:  # or one came as the time ran out
+            characters = self.characters
+            if await self._take(time.monotonic() + self._feed_seconds):
+                return True
+        if self._text.is_holding:
+            limit = f"{self._feed_seconds:g} s, the graph's `limits.feed_seconds`"
+            raise ApiError(f"the text stopped inside a tag, a <think> block or code, and no more came for {limit}")
+        self.is_open = False
+        return False
+
+    async def _take(self, deadline: float) -> bool:
+        try:
+            async with asyncio.timeout(deadline - time.monotonic()):
+                self._last = await self._queue.get()
+        except TimeoutError:
+            return False
+        self._taken += len(self._last.text)
+        return True
+
+    async def _pieces(self) -> AsyncIterator[str]:
+        """Those of one request."""
+        tail, deadline, delay = "", 0.0, self._first.max_buffer_delay_ms / 1000
+        while True:
+            if self._last.text:
+                yield self._last.text
+                tail = (tail + self._last.text)[-8:]
+                patience = delay if _ENDS_SENTENCE.search(tail) else max(delay, _MID_SENTENCE_SECONDS)
+                deadline = time.monotonic() + (self._feed_seconds if self._last.in_ssml else patience)
+            if self._last.flush or not self._last.goes_on or not await self._take(deadline):
+                return
+
+    async def _utter(self) -> Result:
+        capabilities, first = self._service.capabilities, self._first
+        request, encoder, speed = first.request(capabilities), first.encoder(), first.generation_config.speed
+        request["outputs"] += [capabilities.words] if first.add_timestamps and capabilities.words else []
+        text_offset = 0 if capabilities.takes_messages else self._taken - len(self._last.text)
+        pieces = self._pieces()
+        request["text"] = "".join([piece async for piece in pieces]) if capabilities.takes_messages else pieces
+        began = time.perf_counter()
+        async with self._service.run(request, speed) as run:
+            async for piece in run:
+                if piece.sample_rate:
+                    await self._send_audio(await first.encode(encoder, piece), time.perf_counter() - began)
+                    began = time.perf_counter()
+                else:
+                    self._send_words(at_speed(piece.data, speed), text_offset)
+        if encoder.has_input:
+            await self._send_audio(await asyncio.to_thread(encoder.end), 0)
+        self._seconds += encoder.samples / first.output_format.sample_rate
+        return run.result
+
+    async def _send_audio(self, data: bytes, seconds: float) -> None:
+        for start in range(0, len(data), _CHUNK_BYTES):
+            await self._outbox.room(UNREAD)
+            chunk = data[start : start + _CHUNK_BYTES]
+            self._outbox.put(reply(self.id, "chunk", data=chunk, step_time=round(seconds * 1000, 1)))
+
+    def _send_words(self, words: list[Word], text_offset: int) -> None:
+        times = {
+            "words": [word.text for word in words],
+            "start": [round(self._seconds + word.start, 3) for word in words],
+            "end": [round(self._seconds + word.end, 3) for word in words],
+            "text_start": [None if word.text_start is None else text_offset + word.text_start for word in words],
+            "text_end": [None if word.text_end is None else text_offset + word.text_end for word in words],
+        }
+        self._outbox.put(reply(self.id, "timestamps", word_timestamps=times))
+
+
+def reply(id: str, type: str, status: int = 206, **fields: Any) -> dict[str, Any]:
+    return {"type": type, "context_id": id, "status_code": status, "done": type == "done", **fields}
