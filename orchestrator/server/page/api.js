@@ -8,14 +8,21 @@ export function setKey(text) {
   const [odd] = text.match(/[^ -~]/u) ?? [];
   if (odd) {
     const code = odd.codePointAt(0).toString(16).toUpperCase().padStart(4, "0");
-    throw new Error(`A key is plain ASCII, but this one holds ${odd} (U+${code}). Take that out.`);
+    const message = `A key is plain ASCII, but this one holds ${odd} (U+${code}). Take that out.`;
+    throw Object.assign(new Error(message), { code: "invalid_api_key" });
   }
   key = text;
 }
 
 // A browser reports every fault of the network as a TypeError, such as "Failed to fetch".
 function lost(error) {
-  throw error instanceof TypeError ? new Error("The connection to the server was lost. Is it still running?") : error;
+  if (!(error instanceof TypeError)) throw error;
+  throw Object.assign(new Error("The connection to the server was lost."), { code: "connection_lost" });
+}
+
+// Makes an Error of the `error` in a reply or an event.
+export function serverError({ message, code, stage }, status) {
+  return Object.assign(new Error(message), { code, stage, status, fromServer: true });
 }
 
 export function request(path, options = {}) {
@@ -34,8 +41,7 @@ export async function accepted(response) {
   if (response.ok) return response;
   const { error } = await response.json().catch(() => ({}));
   const { status } = response;
-  const message = error?.message ?? `The server answered with status ${status}.`;
-  throw Object.assign(new Error(message), { status, code: error?.code });
+  throw serverError(error ?? { message: `The server answered with status ${status}.` }, status);
 }
 
 export const json = async (response) => (await accepted(response)).json().catch(lost);
@@ -48,7 +54,7 @@ export async function* events(response) {
     rest = lines.pop();
     for (const line of lines.filter((line) => line !== "data: [DONE]")) {
       const event = JSON.parse(line.slice("data: ".length));
-      if (event.error) throw Object.assign(new Error(event.error.message), { code: event.error.code });
+      if (event.error) throw serverError(event.error);
       yield event;
     }
   }

@@ -1,32 +1,40 @@
-// Lights each word of an answer while it is spoken.
+// Lights each word of an answer while it is spoken, at the place in the text that the server gives.
+
+const letters = (text) => text.normalize("NFKC").replace(/[^\p{L}\p{N}]/gu, "");
 
 export class Highlighter {
-  #words = []; // with where each stands in the text
-  #searched = 0;
+  #words = [];
   #lit;
 
   constructor(paragraph) {
     this.paragraph = paragraph;
   }
 
-  add(words) {
-    this.#words.push(...words.map((word) => ({ ...word })));
+  get isLit() {
+    return Boolean(this.#lit);
   }
 
-  // `seconds` is null when nothing plays.
+  add(words) {
+    this.#words.push(...words.filter((word) => word.text_end));
+    if (words.length) this.paragraph.ariaLive = "off"; // or a screen reader would read it again at every word
+  }
+
   show(seconds) {
-    const text = this.paragraph.textContent;
-    // Words come as they were written and in order, but may come before their text.
-    for (const word of this.#words.filter((word) => word.at === undefined && word.start <= (seconds ?? -1))) {
-      word.at = text.indexOf(word.text, this.#searched);
-      if (word.at >= 0) this.#searched = word.at + word.text.length;
-    }
-    const spoken = seconds === null ? [] : this.#words.filter((word) => word.at >= 0 && word.start <= seconds);
-    const word = spoken.at(-1);
-    if (word === this.#lit) return;
+    const word = this.#words.findLast(({ start }) => start <= seconds);
+    if (!word || word === this.#lit) return;
+    const characters = Array.from(this.paragraph.textContent); // the server counts code points
+    if (word.text_end > characters.length) return; // its text has yet to come
+    const part = (start, end) => characters.slice(start, end).join("");
+    const written = part(word.text_start, word.text_end);
+    // If a stage rewrote the text before it was spoken, the places are in a text that the page does not have.
+    if (letters(written) !== letters(word.text) && !/[<&]/.test(written)) return this.clear();
+    const mark = Object.assign(document.createElement("mark"), { textContent: written });
+    this.paragraph.replaceChildren(part(0, word.text_start), mark, part(word.text_end));
     this.#lit = word;
-    if (!word) return this.paragraph.replaceChildren(text);
-    const mark = Object.assign(document.createElement("mark"), { textContent: word.text });
-    this.paragraph.replaceChildren(text.slice(0, word.at), mark, text.slice(word.at + word.text.length));
+  }
+
+  clear() {
+    if (this.#lit) this.paragraph.replaceChildren(this.paragraph.textContent);
+    this.#lit = null;
   }
 }

@@ -2,24 +2,29 @@
 
 import { hasKey, json, request, setKey } from "./api.js";
 import { Call } from "./call.js";
+import { offerCloning } from "./cloning.js";
+import { keepFocus } from "./focus.js";
 import * as history from "./history.js";
+import { Mode, canCancel, enter, leave, mode } from "./mode.js";
 import { probe } from "./probe.js";
+import { complain, dismiss, dismissIf, dismissOutage } from "./problems.js";
 import { ROUTES } from "./routes.js";
-import { readSound, record } from "./sounds.js";
+import { finishRecording, readSound, record } from "./sounds.js";
 import { showTimeline } from "./timeline.js";
 import { Turn, clearTurns, stopTurns } from "./turns.js";
-import { byId, complain, showSnippet, showStages } from "./view.js";
-import { offerCloning, showVoices } from "./voices.js";
+import { byId, showStages, showText } from "./view.js";
+import { adoptVoices, chosenVoice, refreshVoices } from "./voices.js";
 
 const PROBE_EVERY = 1000; // milliseconds
+const VOICES_EVERY = 5; // probes
+const LONGEST_RECORDING = 590; // seconds: just under the ten minutes that a stage takes
 
 const prompt = byId("prompt");
 let model, route;
 let probes = 0;
+let serverState;
 let latest; // the last turn
 let asking; // until its request has ended
-let recording;
-let call;
 let retry; // the button of the last turn, if that failed
 
 const sleep = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
@@ -29,13 +34,14 @@ const sleep = (milliseconds) => new Promise((resolve) => setTimeout(resolve, mil
 function send(question) {
   stopTurns();
   retry?.remove();
-  complain();
+  dismiss();
   const turn = (latest = new Turn([question.text, question.sound?.name].filter(Boolean).join("\n"), model.speaks));
+  turn.begin();
   const before = asking;
   asking = (async () => {
     await before; // so that what was said of a stopped answer is in the history
     try {
-      await route.ask(turn, question, model, byId("voice").value || null);
+      await route.ask(turn, question, model, chosenVoice());
       turn.end(false);
     } catch (error) {
       turn.end(!turn.signal.aborted);
@@ -46,7 +52,8 @@ function send(question) {
 }
 
 function offerAgain(turn, question, error) {
-  complain(error);
+  complain(error, { sound: question.sound?.name });
+  if (error.code === "unknown_voice") refreshVoices();
   if (!prompt.value.trim()) prompt.value = question.text;
   retry = turn.button("retry", "Try again", () => {
     if (prompt.value === question.text) prompt.value = "";
@@ -70,59 +77,28 @@ async function fetchTimeline(turn) {
   }
 }
 
-// Recording
+// Recording and calling
 
-function showRecording() {
-  byId("record").textContent = recording ? "Finish" : "Record";
-  byId("record").ariaPressed = Boolean(recording);
-  byId("cancel").hidden = !recording;
-  byId("upload").hidden = Boolean(recording) || byId("record").hidden;
-}
+const sendSound = (blob, name) => readSound(blob, name).then(sendTyped, complain);
 
-async function toggleRecording() {
-  const running = recording;
-  recording = null;
-  byId("record").disabled = true;
+async function recordQuestion() {
+  if (mode === Mode.RECORDING_QUESTION) return finishRecording();
   stopTurns();
-  try {
-    if (running) sendTyped(await running.finish());
-    else recording = await record(toggleRecording);
-  } catch (error) {
-    complain(error);
-  }
-  byId("record").disabled = false;
-  showRecording();
+  const recorded = await record(Mode.OPENING_QUESTION, Mode.RECORDING_QUESTION, LONGEST_RECORDING).catch(complain);
+  if (!recorded) return;
+  const run = () => sendSound(recorded.blob, "A recording");
+  if (!recorded.isCut) return run();
+  complain(new Error("The microphone was lost, so the recording ends early."), { remedy: { label: "Send it", run } });
 }
 
-function cancelRecording() {
-  recording?.cancel();
-  recording = null;
-  showRecording();
-}
-
-// Calling
-
-function showCall() {
-  byId("call").textContent = call ? "Hang up" : "Call";
-  byId("call").ariaPressed = Boolean(call);
-  for (const id of ["prompt", "send", "record", "upload", "voice", "clear"]) byId(id).disabled = Boolean(call);
-}
-
-async function toggleCall() {
-  if (call) return call.end();
-  cancelRecording();
+function toggleCall() {
+  if (mode === Mode.CALLING) return leave();
+  const signal = enter(Mode.CALLING);
+  if (!signal) return;
   stopTurns();
-  complain();
-  const onend = () => {
-    call = null;
-    showCall();
-  };
-  const started = (call = new Call(model, byId("voice").value || null, (turn) => fetchTimeline((latest = turn)), onend));
-  showCall();
-  await started.start().catch((error) => {
-    complain(error);
-    started.end();
-  });
+  const call = new Call(signal, model, chosenVoice(), (turn) => fetchTimeline((latest = turn)));
+  byId("reconnect").onclick = () => call.reconnect();
+  call.start();
 }
 
 // Following the server
@@ -132,17 +108,17 @@ function adopt(served) {
   model = served;
   const kind = Object.keys(ROUTES).find((kind) => model.routes.includes(ROUTES[kind].path));
   route = ROUTES[kind];
-  if (another) history.keep([]);
+  if (another) {
+    history.keep([]);
+    leave();
+    dismiss();
+  }
   byId("name").textContent = model.id;
   byId("hint").textContent = route?.hint ?? "This graph serves no route. The server's log says why.";
-  showVoices(model);
-  byId("record").hidden = !(kind === "chat" && model.takes_sound);
+  adoptVoices(model, kind);
+  byId("record").hidden = byId("upload").hidden = !(kind === "chat" && model.takes_sound);
   byId("call").hidden = !model.takes_calls;
-  if (byId("record").hidden) cancelRecording();
-  showRecording();
   prompt.placeholder = kind === "chat" ? "Ask something" : "Type something";
-  if (route) showSnippet(model, kind);
-  else byId("snippet").textContent = "";
 }
 
 async function refresh() {
@@ -151,16 +127,20 @@ async function refresh() {
   if (number !== probes) return; // a later one knows better, such as with a new key
   showStages(stages);
   if (served && JSON.stringify(served) !== JSON.stringify(model)) adopt(served);
+  else if (served && number % VOICES_EVERY === 0 && !document.hidden) refreshVoices();
+  if (state === "up" && serverState !== "up") dismissOutage();
+  serverState = state;
   const status = {
     away: "The server does not answer. This page goes on by itself when it is back.",
     loading: "Loading the models…",
+    restarting: `Restarting the ${stages?.waiting_for?.join(" and the ")} stage. Answers go on when it is back.`,
     failed: `The server needs a restart: ${cause}.`,
     locked: hasKey() ? "The server does not accept this key." : "",
-  }[state] ?? "";
-  if (byId("status").textContent !== status) byId("status").textContent = status;
-  byId("status").hidden = !status;
+  }[state];
+  showText("status", status);
   const locked = state === "locked";
-  if (locked) cancelRecording();
+  if (locked) leave();
+  byId("cloning").hidden = locked || !model?.stores_voices;
   reveal(byId("unlock"), locked, byId("key"));
   reveal(byId("composer"), !locked && Boolean(route), prompt);
 }
@@ -182,13 +162,13 @@ function reveal(form, shown, field) {
 
 byId("composer").onsubmit = (event) => {
   event.preventDefault();
-  if (recording) toggleRecording();
+  if (mode === Mode.RECORDING_QUESTION) finishRecording();
   else sendTyped();
 };
 prompt.onkeydown = (event) => {
   if (event.key === "Enter" && !event.shiftKey && !event.isComposing) {
     event.preventDefault();
-    byId("composer").requestSubmit();
+    byId("send").click(); // which does nothing in a mode that disables it
   }
 };
 byId("unlock").onsubmit = (event) => {
@@ -198,30 +178,34 @@ byId("unlock").onsubmit = (event) => {
   } catch (error) {
     return complain(error);
   }
-  complain();
+  dismiss();
   refresh();
 };
+byId("key").oninput = () => dismissIf("invalid_api_key");
+byId("voice").addEventListener("change", () => dismissIf("unknown_voice"));
 byId("file").onchange = async () => {
   const [file] = byId("file").files;
-  if (file) await readSound(file, file.name).then(sendTyped, complain);
+  if (file) await sendSound(file, file.name);
   byId("file").value = ""; // so that the same file can be chosen again
 };
 byId("clear").onclick = async () => {
   clearTurns();
-  complain();
+  dismiss();
   retry = null;
   await asking;
   history.keep([]);
 };
 byId("upload").onclick = () => byId("file").click();
 byId("stop").onclick = stopTurns;
-byId("record").onclick = toggleRecording;
+byId("record").onclick = recordQuestion;
 byId("call").onclick = toggleCall;
-byId("cancel").onclick = cancelRecording;
-addEventListener("keydown", (event) => event.key === "Escape" && (recording ? cancelRecording() : stopTurns()));
-offerCloning(async (name) => {
-  await showVoices(model, name);
-  if (!call) send({ text: prompt.value.trim() || "Hello! This is how I sound." });
+byId("cancel").onclick = leave;
+addEventListener("keydown", (event) => {
+  if (event.key !== "Escape" || event.isComposing) return;
+  if (canCancel()) leave();
+  else stopTurns();
 });
+offerCloning(() => mode === Mode.IDLE && send({ text: prompt.value.trim() || "Hello! This is how I sound." }));
 
+keepFocus();
 watch();

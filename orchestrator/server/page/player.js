@@ -17,7 +17,7 @@ export class Player {
   #drawing;
 
   // Make one in answer to a click or a key, or the browser keeps it silent.
-  // It calls `onchange` as `playing` or `kept` changes, and `ontime` with the second that it has reached, or null.
+  // It calls `onchange` as `playing` or `kept` changes, and `ontime` with the second that it has reached.
   constructor(canvas, onchange, ontime) {
     Object.assign(this, { canvas, onchange, ontime });
     keeping.add(this);
@@ -119,7 +119,7 @@ export class Player {
     const share = this.#peaks.length / bars;
     const { reached } = this;
     const played = (bars * reached) / (this.#bytes / 2 / RATE);
-    this.ontime(this.playing ? reached : null);
+    if (this.playing) this.ontime(reached);
     for (let bar = 0; bar < bars; bar++) {
       const peaks = this.#peaks.slice(Math.floor(bar * share), Math.ceil((bar + 1) * share));
       const level = Math.sqrt(peaks.reduce((sum, peak) => sum + peak) / peaks.length);

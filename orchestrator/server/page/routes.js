@@ -20,7 +20,7 @@ const timed = (model) => model.word_timestamps && { word_timestamps: true };
 
 function showExtras(turn, { words = [], warnings = [] }) {
   turn.highlighter?.add(words);
-  for (const warning of warnings) turn.note(`Note: ${warning}.`);
+  for (const warning of warnings) turn.warn(warning);
 }
 
 async function chat(turn, { text, sound }, model, voice) {
@@ -48,7 +48,7 @@ async function chat(turn, { text, sound }, model, voice) {
         turn.showQuestion(asked());
       }
       showExtras(turn, event);
-      if (finish_reason === "length") turn.note("Cut at its limit.");
+      turn.noteEnding(finish_reason);
     }
   }
 
@@ -76,6 +76,7 @@ async function speak(turn, { text }, model, voice) {
     turn.signal.throwIfAborted();
     if (event.audio) turn.player.add(event.audio);
     showExtras(turn, event);
+    turn.noteEnding(event.finish_reason);
   }
 }
 

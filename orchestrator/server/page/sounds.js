@@ -1,8 +1,17 @@
-// A question's sound, from the microphone or a file, as { name, data }. The server tells its format from its bytes.
+// Sound from the microphone or a file. The server tells its format from its bytes.
+
+import { enter, leave } from "./mode.js";
 
 const MOST_MIB = 32;
-const LONGEST_RECORDING = 590; // seconds: just under the ten minutes that a stage takes
+const MICROPHONE_FAULTS = {
+  NotAllowedError: "This page may not use the microphone. Allow it in the browser's settings for this site.",
+  NotFoundError: "No microphone was found. Connect one.",
+  NotReadableError: "The microphone cannot be opened. Another program may be using it.",
+};
 
+let recorder;
+
+// Returns a question's sound, as { name, data }.
 export async function readSound(blob, name) {
   if (blob.size > MOST_MIB << 20) throw new Error(`${name} is larger than ${MOST_MIB} MiB, the limit for a sound.`);
   if (!blob.size) throw new Error(`${name} is empty.`);
@@ -13,31 +22,44 @@ export async function readSound(blob, name) {
   return { name, data: reader.result.split(",").pop() };
 }
 
-export async function openMicrophone(audio = true) {
+// The microphone closes when `signal` aborts, even if the browser grants it only after that.
+export async function openMicrophone(signal, audio = true) {
   if (!navigator.mediaDevices) throw new Error("A browser records only on localhost or over HTTPS.");
-  return navigator.mediaDevices.getUserMedia({ audio }).catch((error) => {
-    throw new Error(`The microphone cannot be used: ${error.message}`);
+  const microphone = await navigator.mediaDevices.getUserMedia({ audio }).catch((error) => {
+    throw new Error(MICROPHONE_FAULTS[error.name] ?? `The microphone cannot be used: ${error.message}`);
   });
+  const close = () => microphone.getTracks().forEach((track) => track.stop());
+  if (signal.aborted) close();
+  signal.throwIfAborted();
+  signal.addEventListener("abort", close);
+  return microphone;
 }
 
-// Starts to record. It calls `onfull` when the recording is as long as it may be.
-export async function record(onfull, seconds = LONGEST_RECORDING) {
-  const microphone = await openMicrophone();
-  const recorder = new MediaRecorder(microphone);
-  const recorded = new Promise((resolve) => (recorder.ondataavailable = (event) => resolve(event.data)));
-  recorder.start();
-  const timer = setTimeout(onfull, seconds * 1000);
-
-  function cancel() {
+// Records until `finishRecording`, or for `seconds`, and passes through the two modes on the way.
+// Returns { blob, isCut }, where `isCut` means that the microphone was lost. Returns null if it was cancelled.
+export async function record(opening, recording, seconds) {
+  const signal = enter(opening);
+  if (!signal) return null;
+  let timer;
+  try {
+    const microphone = await openMicrophone(signal);
+    enter(recording);
+    recorder = new MediaRecorder(microphone);
+    recorder.start();
+    timer = setTimeout(finishRecording, seconds * 1000);
+    // A recorder also stops when its microphone does.
+    const { data } = await new Promise((resolve) => (recorder.ondataavailable = resolve));
+    signal.throwIfAborted();
+    return { blob: data, isCut: !microphone.active };
+  } catch (error) {
+    if (signal.aborted) return null;
+    throw error;
+  } finally {
     clearTimeout(timer);
-    recorder.stop();
-    for (const track of microphone.getTracks()) track.stop();
+    if (!signal.aborted) leave();
   }
+}
 
-  function blob() {
-    cancel();
-    return recorded;
-  }
-
-  return { cancel, blob, finish: async () => readSound(await blob(), "A recording") };
+export function finishRecording() {
+  recorder.stop();
 }

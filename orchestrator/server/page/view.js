@@ -6,9 +6,10 @@ export function add(parent, tag, className = "", text = "") {
   return parent.appendChild(Object.assign(document.createElement(tag), { className, textContent: text }));
 }
 
-export function complain(error) {
-  byId("problem").textContent = error?.message ?? "";
-  byId("problem").hidden = !error;
+// Shows the text, or hides the element if there is none. A screen reader would repeat a text that was set again.
+export function showText(id, text = "") {
+  if (byId(id).textContent !== text) byId(id).textContent = text;
+  byId(id).hidden = !text;
 }
 
 export function showStages({ replicas = [], waiting_for = [] } = {}) {
@@ -17,13 +18,16 @@ export function showStages({ replicas = [], waiting_for = [] } = {}) {
   for (const stage of new Set([...replicas.map((replica) => replica.stage), ...waiting_for])) {
     const states = replicas.filter((replica) => replica.stage === stage).map((replica) => replica.state);
     const state = ["ready", "starting", "dead"].find((state) => states.includes(state)) ?? "starting";
-    add(list, "li", state, states.length > 1 ? `${stage} ×${states.length}` : stage).title = state;
+    const news = { starting: states.length ? "restarting" : "loading", dead: "given up" }[state];
+    const name = states.length > 1 ? `${stage} ×${states.length}` : stage;
+    add(list, "li", state, news ? `${name}: ${news}` : name);
   }
 }
 
-export function showSnippet(model, route) {
+export function showSnippet(model, route, chosenVoice) {
+  if (!route) return showText("snippet");
   const name = `model=${JSON.stringify(model.id)}`;
-  const voice = JSON.stringify(model.voices[0] ?? "alloy");
+  const voice = JSON.stringify(chosenVoice ?? "alloy");
   const speaks = model.speaks ? ['modalities=["text", "audio"]', `audio={"voice": ${voice}, "format": "wav"}`] : [];
   const [call, ...lines] = {
     chat: ["chat.completions.create", name, 'messages=[{"role": "user", "content": "Hi"}]', ...speaks],
@@ -33,5 +37,5 @@ export function showSnippet(model, route) {
   }[route];
   const base = JSON.stringify(new URL("v1", location.href).href);
   const client = `client = OpenAI(base_url=${base})`;
-  byId("snippet").textContent = [client, `client.${call}(`, ...lines.map((line) => `    ${line},`), ")"].join("\n");
+  showText("snippet", [client, `client.${call}(`, ...lines.map((line) => `    ${line},`), ")"].join("\n"));
 }

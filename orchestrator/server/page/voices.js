@@ -1,47 +1,79 @@
-// Stores a clip as a voice, from the microphone or a file.
+// The menu of voices, and the list of the stored ones. Both follow the server, since other clients change them too.
 
 import { json, request } from "./api.js";
-import { record } from "./sounds.js";
-import { add, byId, complain } from "./view.js";
+import { enableControls } from "./mode.js";
+import { complain, dismiss } from "./problems.js";
+import { add, byId, showSnippet } from "./view.js";
 
-const VOICES = "/v1/audio/voices";
-const LONGEST_CLIP = 29; // seconds
+export const VOICES = "/v1/audio/voices";
 
-let recording;
+const menu = byId("voice");
+let model, route;
+let lookups = 0;
+let shown; // the server's names as JSON, while the menu has just those
 
-export async function showVoices(model, chosen = byId("voice").value) {
-  const listed = model.stores_voices && (await request(VOICES).then(json).catch(complain));
-  const names = listed ? listed.voices.map(({ id }) => id) : model.voices;
-  byId("voice").replaceChildren();
-  for (const name of names) add(byId("voice"), "option", "", name).selected = name === chosen;
+export const chosenVoice = () => menu.value || null;
+
+export function adoptVoices(served, kind) {
+  [model, route] = [served, kind];
+  if (!model.stores_voices) show(model.voices, []);
+  showSnippet(model, route, chosenVoice());
+  refreshVoices();
+}
+
+export async function refreshVoices() {
+  const number = ++lookups;
+  if (!model?.stores_voices) return;
+  const listed = await request(VOICES).then(json).catch(() => null); // the status line reports an outage
+  if (!listed || number !== lookups) return;
+  const before = chosenVoice();
+  show(listed.voices.map(({ id }) => id), listed.uploaded_voices.map(({ id }) => id));
+  if (before && before !== chosenVoice()) {
+    const instead = chosenVoice() ? ` The page now uses “${chosenVoice()}”.` : "";
+    const error = new Error(`The server no longer has the voice “${before}”.${instead}`);
+    complain(Object.assign(error, { code: "unknown_voice" }));
+  }
+}
+
+export function chooseVoice(name) {
+  const options = [...menu.options];
+  // A voice that was replaced may have had its name in another letter case.
+  const option = options.find(({ value }) => value.toLowerCase() === name.toLowerCase()) ?? add(menu, "option");
+  Object.assign(option, { textContent: name, value: name, selected: true });
+  shown = null;
+  showSnippet(model, route, name);
+  refreshVoices();
+}
+
+function show(names, stored) {
+  if (shown === (shown = JSON.stringify([names, stored]))) return; // or an open menu would close
+  const chosen = menu.value;
+  menu.replaceChildren();
+  for (const name of names) Object.assign(add(menu, "option", "", name), { value: name, selected: name === chosen });
   byId("voice-label").hidden = !names.length;
-  byId("cloning").hidden = !model.stores_voices;
+  byId("stored").replaceChildren();
+  for (const name of stored) {
+    const row = add(byId("stored"), "li");
+    add(row, "span", "", name);
+    const button = add(row, "button", "delete", "Delete");
+    Object.assign(button, { type: "button", ariaLabel: `Delete ${name}`, onclick: () => remove(name) });
+  }
+  enableControls();
+  showSnippet(model, route, chosenVoice());
 }
 
-// It calls `onstored` with the name of each new voice.
-export function offerCloning(onstored) {
-  async function store(blob) {
-    const body = new FormData(byId("cloning"));
-    body.set("audio_sample", blob);
-    byId("cloning").ariaBusy = true;
-    complain();
-    await request(VOICES, { method: "POST", body }).then(json).then(({ name }) => onstored(name), complain);
-    byId("cloning").ariaBusy = false;
+async function remove(name) {
+  if (!confirm(`Delete the voice “${name}” for everyone who uses this server?`)) return;
+  dismiss();
+  try {
+    // The server trims the space. Without it, a browser would take the names "." and ".." for steps of the path.
+    await json(await request(`${VOICES}/${encodeURIComponent(`${name} `)}`, { method: "DELETE" }));
+  } catch (error) {
+    if (error.status !== 404) return complain(error, { card: "cloning" });
   }
-
-  async function toggleRecording() {
-    const running = recording;
-    if (!running && !byId("cloning").reportValidity()) return;
-    recording = running ? null : await record(toggleRecording, LONGEST_CLIP).catch(complain);
-    byId("clip-record").textContent = recording ? "Finish" : "Record a clip";
-    if (running) await store(await running.blob());
-  }
-
-  byId("cloning").onsubmit = (event) => event.preventDefault();
-  byId("clip-record").onclick = toggleRecording;
-  byId("clip-upload").onclick = () => byId("cloning").reportValidity() && byId("clip").click();
-  byId("clip").onchange = async () => {
-    if (byId("clip").files.length) await store(byId("clip").files[0]);
-    byId("clip").value = "";
-  };
+  if (chosenVoice() === name) menu.selectedOptions[0].remove();
+  shown = null;
+  await refreshVoices();
 }
+
+menu.onchange = () => showSnippet(model, route, chosenVoice());

@@ -1,6 +1,7 @@
 """GET, POST and DELETE on /v1/audio/voices. A reply has the fields of OpenAI, vLLM-Omni and SGLang-Omni together."""
 
 import asyncio
+import threading
 from typing import Any
 
 from pydantic import Field
@@ -18,12 +19,15 @@ from ..service import Service
 
 CLIP_MIB = 10
 
+_adding = threading.Lock()  # so that two uploads cannot both find one name free
+
 
 class VoiceForm(Body):
     name: str = Field(max_length=NAME_CHARACTERS)
     ref_text: str | None = Field(None, max_length=TEXT_CHARACTERS, description="The clip's transcript.")
     speaker_description: str | None = None
     consent: str | None = Field(None, description="Kept with the voice, and not checked.")
+    overwrite: bool = Field(True, strict=False, description="If false, a name that is taken gets status 409.")
 
 
 OPENAPI = form_schema(VoiceForm, "audio_sample")
@@ -45,14 +49,13 @@ async def store(service: Service, http: Request) -> dict[str, Any]:
         raise ApiError(f"`audio_sample` is larger than {CLIP_MIB} MiB", "audio_sample", status=413)
     if form.name.strip().casefold() in map(str.casefold, [*capabilities.voices, *capabilities.graph.serve.voices]):
         raise ApiError(f"the graph already has a voice called {form.name!r}. Choose another name.", "name")
+    _replaces(folder, form)  # a refusal need not wait for the talker
     trial = {"id": request_id(), "text": "Hello.", "reference": {"audio": clip, "text": form.ref_text}}
     try:
         # So that the talker refuses now what it would refuse later, and has encoded the voice by its first use.
         async with service.run(trial | {"outputs": [capabilities.audio]}) as events:
             await anext(events, None)
-        details = {"description": form.speaker_description, "consent": form.consent}
-        replaced = form.name.strip() in folder
-        voice = await asyncio.to_thread(folder.add, form.name, clip, form.ref_text, **details)
+        voice, replaced = await asyncio.to_thread(_add, folder, form, clip)
     except RequestError as error:
         raise explain(error).renamed("reference.audio", "audio_sample") from None
     except OSError as error:
@@ -64,6 +67,22 @@ def remove(capabilities: Capabilities, name: str) -> dict[str, Any]:
     if not _folder(capabilities).remove(name):
         raise ApiError(f"there is no stored voice {name[:NAME_CHARACTERS]!r}", "name", status=404)
     return {"success": True, "message": "deleted", "id": name, "object": "audio.voice", "deleted": True}
+
+
+def _add(folder: VoiceFolder, form: VoiceForm, clip: bytes) -> tuple[StoredVoice, bool]:
+    """Returns the voice, and whether it replaced another."""
+    with _adding:
+        replaced = _replaces(folder, form)
+        voice = folder.add(form.name, clip, form.ref_text, description=form.speaker_description, consent=form.consent)
+    return voice, replaced
+
+
+def _replaces(folder: VoiceFolder, form: VoiceForm) -> bool:
+    """True if the name is taken. Raises if it is, and the form forbids overwriting."""
+    if (taken := form.name in folder) and not form.overwrite:
+        message = f"a voice called {form.name.strip()!r} is already stored, and `overwrite` is false"
+        raise ApiError(message, "name", status=409, code="voice_exists")
+    return taken
 
 
 def _folder(capabilities: Capabilities) -> VoiceFolder:

@@ -1,46 +1,31 @@
 """The page, in Chromium, against real servers. .ci/clients installs it and runs this."""
 
 import os
-import shutil
 import signal
 import wave
 
 import numpy as np
 import pytest
 from scipy.io import wavfile
-from support.questions import RATE, silence, spoken
+from support.browsing import (
+    KEY,
+    PHONE,
+    answer_to,
+    flaws,
+    focused,
+    is_on_screen,
+    last_answer,
+    open_microphones,
+    say,
+    text_of,
+    unlock,
+)
 from support.served.toys import tone
-from support.serving import GRAPHS, PATIENCE, Server, eventually
-from support.tiny_csm import clip, make_csm
-from support.upstream import Upstream, agent_settings
+from support.serving import GRAPHS, Server, eventually
 
 pytestmark = pytest.mark.clients
 
-FLAGS = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
-FLAGS += ["--disable-component-update", "--disable-sync", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-FLAGS += ["--use-fake-device-for-media-stream", "--use-fake-ui-for-media-stream"]
-KEY = "open-sesame"
 MARKUP = "<img/src=x/onerror=alert(1)> <b>bold</b> &amp;"
-
-# Notes what the page gives the loudspeaker, and the microphone that it last opened.
-LISTEN = """
-window.played = { samples: 0, crossings: 0, stopped: 0 };
-const { start, stop } = AudioBufferSourceNode.prototype;
-AudioBufferSourceNode.prototype.start = function (...when) {
-  const samples = this.buffer.getChannelData(0);
-  played.samples += samples.length;
-  played.crossings += samples.filter((sample, at) => sample > 0.1 && samples[at - 1] <= 0.1).length;
-  return start.apply(this, when);
-};
-AudioBufferSourceNode.prototype.stop = function () {
-  played.stopped++;
-  return stop.apply(this);
-};
-const { getUserMedia } = MediaDevices.prototype;
-MediaDevices.prototype.getUserMedia = async function (wanted) {
-  return (window.microphone = await getUserMedia.call(this, wanted));
-};
-"""
 
 
 @pytest.fixture(scope="module")
@@ -63,49 +48,9 @@ def ear(toys, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def browser():
-    from playwright.sync_api import sync_playwright
-
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("there is no chromium on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=FLAGS, chromium_sandbox=os.geteuid() != 0)
-
-
-@pytest.fixture
-def page(browser):
-    with browser.new_context() as context:
-        context.set_default_timeout(PATIENCE * 1000)
-        page, errors = context.new_page(), []
-        page.on("pageerror", lambda error: errors.append(error))
-        page.on("request", lambda request: request.url.startswith("http://127.0.0.1:") or errors.append(request.url))
-        page.add_init_script(LISTEN)
-        yield page
-        assert not errors
-
-
-def say(page, text):
-    page.fill("#prompt", text)
-    page.press("#prompt", "Enter")
-
-
-def answer_to(page, text):
-    say(page, text)
-    return last_answer(page)
-
-
-def last_answer(page):
-    page.wait_for_selector(".model:last-child:not(.running)")
-    return text_of(page, ".model p")
-
-
-def unlock(page, key=KEY):
-    page.fill("#key", key)
-    page.press("#key", "Enter")
-
-
-def text_of(page, selector):
-    return page.locator(selector).last.text_content()
+def piper(cluster, tmp_path_factory):
+    with Server(tmp_path_factory.mktemp("piper"), "piper_tts") as server:
+        yield server
 
 
 def test_the_page_shows_text_and_plays_audio_as_they_stream_then_the_timeline(toys, page, tmp_path):
@@ -135,7 +80,7 @@ def test_stop_silences_the_page_and_aborts_the_request(singer, page, tmp_path):
     eventually(lambda: page.evaluate("played.samples"))
     page.click("#stop")
     page.wait_for_selector(".model.stopped")
-    assert page.evaluate("played.stopped") > 0
+    assert page.evaluate("played.stopped") > 0 and focused(page) == "prompt"
     eventually(lambda: text_of(page, "#ending") == "stopped" and singer.active() == 0)
 
 
@@ -195,13 +140,17 @@ def test_the_reader_can_scroll_up_while_an_answer_streams_and_follow_it_again(to
 def test_a_failure_shows_its_cause_and_keeps_what_was_typed(singer, page, tmp_path):
     page.goto(singer.url)
     answer_to(page, "refuse")
-    assert text_of(page, "#problem") == "singer: that cannot be sung" and page.input_value("#prompt") == "refuse"
+    assert text_of(page, "#problem") == "That cannot be sung." and page.input_value("#prompt") == "refuse"
     say(page, f"400 wait:{tmp_path}/go refuse")
     page.fill("#prompt", "the next question")
     (tmp_path / "go").touch()
     last_answer(page)
     assert page.locator(".model.failed").count() == 2 and page.input_value("#prompt") == "the next question"
-    assert text_of(page, "#problem") == "singer: that cannot be sung"  # though the answer had begun
+    assert text_of(page, "#problem") == "That cannot be sung."  # though the answer had begun
+    answer_to(page, "raise:secret")
+    assert text_of(page, "#problem") == "The singer stage failed. The server's log says why." and not flaws(page)
+    page.click("#dismiss")
+    assert page.is_hidden("#problem") and focused(page) == "prompt"
 
 
 def test_the_timeline_shows_a_crash_and_the_resumption(singer, page, tmp_path):
@@ -218,7 +167,7 @@ def test_the_timeline_shows_a_crash_and_the_resumption(singer, page, tmp_path):
 def test_a_key_that_is_wrong_or_has_curly_quotes_is_explained_and_asked_for_again(ear, page):
     page.goto(ear.url)
     unlock(page, f"“{KEY}”")
-    assert "holds “ (U+201C)" in text_of(page, "#problem")
+    assert "holds “ (U+201C)" in text_of(page, "#problem") and not flaws(page)
     unlock(page, "wrong")
     page.wait_for_selector("#status:has-text('does not accept this key')")
     unlock(page)
@@ -233,33 +182,54 @@ def test_a_recording_can_be_cancelled_or_sent_with_the_conversation(ear, page):
         page.click("#record")
         page.wait_for_selector("#record[aria-pressed=true]")
         cancel()
-        assert not page.evaluate("microphone.active") and text_of(page, "#record") == "Record"
+        assert not open_microphones(page) and text_of(page, "#record") == "Record"
     page.click("#record")
     page.wait_for_selector("#record[aria-pressed=true]")
     page.wait_for_timeout(1000)  # the recording's length
     page.click("#record")
     page.locator(".model").nth(1).wait_for()
     messages, samples = last_answer(page).split(", ")
-    assert messages == "3 messages" and int(samples.split()[0]) > 0 and not page.evaluate("microphone.active")
+    assert messages == "3 messages" and int(samples.split()[0]) > 0 and not open_microphones(page)
+
+
+def test_a_recording_that_loses_its_microphone_says_so_and_is_sent_only_if_asked(ear, page):
+    page.goto(ear.url)
+    unlock(page)
+    page.dblclick("#record")
+    page.wait_for_selector("#record[aria-pressed=true]")
+    page.wait_for_timeout(1000)  # the recording's length
+    page.evaluate("unplug()")
+    page.wait_for_selector("#problem:has-text('microphone was lost')")
+    assert text_of(page, "#record") == "Record" and not page.locator(".turn").count()
+    page.click("text=Send it")
+    assert "samples" in last_answer(page) and page.is_hidden("#problem")
 
 
 def test_a_sound_file_is_sent_with_the_typed_text_and_a_bad_one_is_refused(ear, page, tmp_path):
-    def upload(path):
-        with page.expect_file_chooser() as chooser:
-            page.click("#upload")
-        chooser.value.set_files(path)
-
     wavfile.write(sound := tmp_path / "<b>tone.mp3", 16000, tone(400))  # its bytes count, and not its name
     (tmp_path / "notes.wav").write_text("These are not samples.")
     (tmp_path / "huge.wav").write_bytes(np.zeros((32 << 20) + 1, np.uint8))
+    (tmp_path / "cut.wav").write_bytes(sound.read_bytes()[:999])
+    (tmp_path / "cat.wav").write_bytes(b"\x89PNG\r\n\x1a\n" + bytes(99))
+    page.set_viewport_size(PHONE)
     page.goto(ear.url)
     unlock(page)
     page.fill("#prompt", "What is this?")
-    for name, says in [("huge.wav", "larger than 32 MiB"), ("notes.wav", "no known format")]:
-        upload(tmp_path / name)
-        page.wait_for_selector(f"#problem:has-text('{says}')")
+    for name, says in [
+        ("huge.wav", "larger than 32 MiB"),
+        ("notes.wav", "in no known format"),
+        ("cut.wav", "cut off"),
+        ("cat.wav", "a picture (PNG), not a sound."),
+    ]:
+        page.evaluate("scrollTo(0, 9999)")
+        page.set_input_files("#file", tmp_path / name)
+        page.wait_for_selector(f"#problem:has-text('{name}')")
+        assert text_of(page, "#problem").startswith(f"{name} is {says}") and is_on_screen(page, "#problem")
+        assert "`" not in text_of(page, "#problem")
         assert page.input_value("#prompt") == "What is this?"
-    upload(sound)
+    with page.expect_file_chooser() as chooser:
+        page.click("#upload")
+    chooser.value.set_files(sound)
     page.wait_for_selector(".model.done")
     assert (last_answer(page), text_of(page, ".user p")) == ("1 messages, 3200 samples", "What is this?\n<b>tone.mp3")
 
@@ -281,6 +251,13 @@ def test_the_page_follows_a_server_that_loads_stops_and_returns_with_a_key_and_a
         page.goto(first.url)
         page.wait_for_selector("#status:has-text('Loading')")
         (tmp_path / "loaded").touch()
+        page.wait_for_selector("#prompt")
+        (tmp_path / "loaded").unlink()
+        os.kill(first.replicas()["singer"]["pid"], signal.SIGKILL)
+        page.wait_for_selector("#status:has-text('Restarting the singer stage')")
+        assert text_of(page, "#stages") == "singer: restarting"
+        (tmp_path / "loaded").touch()
+        page.wait_for_selector("#status", state="hidden")
         say(page, f"400 wait:{tmp_path}/never")
         eventually(lambda: page.evaluate("played.samples"))
     page.wait_for_selector("#status:has-text('does not answer')")
@@ -292,94 +269,71 @@ def test_the_page_follows_a_server_that_loads_stops_and_returns_with_a_key_and_a
         unlock(page)
         page.wait_for_selector("#name:has-text('deaf')")
         assert page.input_value("#prompt") == "a 1 2"
-        assert not any(map(page.is_visible, ["#record", "#upload", "#voice", "#status"]))
+        assert not any(map(page.is_visible, ["#record", "#upload", "#voice", "#status", "#problem"]))
         page.click(".retry")
         assert (last_answer(page), page.input_value("#prompt")) == ("a", "")
 
         # Its context holds ten words.
         assert [answer_to(page, text) for text in ("b 1 2", "c 1 2")] == ["a+b", "b+c"]
         assert page.locator(".user.forgotten").all_text_contents() == ["a 1 2"]
-        assert "too long" in text_of(page, ".model footer")
+        assert "too long" in text_of(page, ".model footer") and not flaws(page)
         answer_to(page, "word " * 11)
-        assert "only 10 fit" in text_of(page, "#problem") and answer_to(page, "d") == "b+c+d"
+        assert "too long for the model" in text_of(page, "#problem") and answer_to(page, "d") == "b+c+d"
 
 
-def test_the_page_lights_each_word_as_it_is_spoken(cluster, page, tmp_path):
-    text = "Wonderful, <b>said</b> everybody: $3.50 出口"
-    watch = "new MutationObserver(() => lit.add(document.querySelector('mark')?.textContent))"
-    with Server(tmp_path, "piper_tts") as server:
-        page.goto(server.url)
-        page.evaluate(f"window.lit = new Set(); {watch}.observe(document.body, {{ childList: true, subtree: true }})")
-        assert answer_to(page, text) == text
-    assert page.evaluate("[...lit].filter(Boolean)") == ["Wonderful,", "said", "everybody:", "$3.50"]
-    assert not page.locator("mark").count() and "left out" in text_of(page, ".model footer")
+def test_an_error_of_the_network_goes_when_the_server_is_back(singer, page):
+    page.goto(singer.url)
+    page.wait_for_selector("#prompt")
+    page.context.set_offline(True)
+    answer_to(page, "400")
+    page.wait_for_selector("#status:has-text('does not answer')")
+    assert page.is_visible("#problem")
+    page.context.set_offline(False)
+    page.wait_for_selector("#status", state="hidden")
+    assert page.is_hidden("#problem") and page.is_visible(".retry")
 
 
-# A microphone that says what a test gives it.
-SPEAKER = """
-const room = new AudioContext(), microphone = room.createMediaStreamDestination();
-const hum = new ConstantSourceNode(room, { offset: 0 });
-hum.connect(microphone);
-hum.start();
-navigator.mediaDevices.getUserMedia = async () => (await room.resume(), (window.microphone = microphone.stream));
-window.say = (samples) => {
-  const buffer = new AudioBuffer({ length: samples.length, sampleRate: 24000 });
-  const source = new AudioBufferSourceNode(room, { buffer });
-  source.buffer.copyToChannel(Float32Array.from(samples), 0);
-  source.connect(microphone);
-  source.start();
-};
-0
+# Notes each lit word, the text before it, and whether it can be seen once the page has had its turn.
+WATCH = """
+window.lit = new Map();
+new MutationObserver(() => {
+  const mark = document.querySelector("mark");
+  if (!mark) return;
+  const [word, list] = [mark, turns].map((node) => node.getBoundingClientRect());
+  lit.set(mark.previousSibling.data, [mark.textContent, word.top >= list.top - 1 && word.bottom <= list.bottom + 1]);
+}).observe(turns, { childList: true, subtree: true });
 """
 
 
-def test_one_button_holds_a_call_with_both_sides_words_an_interruption_and_each_delay(cluster, page, tmp_path):
-    def say(text):
-        page.evaluate("samples => say(samples)", np.concatenate([silence(0.5), spoken(text)]).round(4).tolist())
-
-    story = "Once upon a time there was a fox. " * 12
-    with Upstream() as upstream, Server(tmp_path, "voice_agent", *agent_settings(upstream), key=KEY) as server:
-        upstream.answer = lambda body: ["Seven days."] if "week" in body["messages"][-1]["content"] else [story]
-        page.goto(server.url)
-        page.fill("#key", KEY)
-        page.press("#key", "Enter")
-        page.evaluate(SPEAKER)
-        page.click("#call")
-        say("What is the capital of France?")
-        page.wait_for_function(f"() => played.samples > {8 * RATE}")
-        say("How many days are there in a week?")
-        page.wait_for_selector(".turn.model.done")
-        asked = page.locator(".turn.user").all_inner_texts()
-        (cut, _), unheard = page.locator(".turn.model p").all_text_contents(), page.text_content(".turn.model s")
-        assert "France" in asked[0] and "week" in asked[1] and cut == story and len(unheard) > len(story) / 2
-        assert upstream.conversation[1] == ("assistant", story.removesuffix(unheard))
-        assert page.locator(".turn.model footer", has_text="Answered after").count() == 2
-        page.screenshot(path=tmp_path / "call.png")
-        page.click("#call")
-        assert page.evaluate("microphone.getTracks()[0].readyState") == "ended" and page.is_hidden("#problem")
-        server.logged("/v1/realtime 200")
+def test_the_page_lights_each_word_where_it_stands_in_a_text_with_tags_code_and_emoji(piper, page):
+    parts = ['😀😀 <a title="Wonderful, said">', "Wonderful,", "</a> <b>", "said", "</b>\n```\nnobody: $3.50\n```\n"]
+    parts += ["nobody:", " ", "$3.50", " 出口"]
+    page.goto(piper.url)
+    page.evaluate(WATCH)
+    assert answer_to(page, "".join(parts)) == "".join(parts)
+    lit = [(before, word) for before, (word, _) in page.evaluate("[...lit]")]
+    assert lit == [("".join(parts[:at]), parts[at]) for at in (1, 3, 5, 7)]
+    assert not page.locator("mark").count() and "left out" in text_of(page, ".model footer")
 
 
-def test_a_clip_is_recorded_or_uploaded_and_then_heard(cluster, page, tmp_path):
-    settings = {"model": make_csm(tmp_path / "csm"), "voice_folder": tmp_path / "voices", "device": "cpu"}
-    settings |= {
-        "stages.talker.params.max_frames": 3,
-        "stages.talker.cache_tokens": 512,
-        "stages.talker.worker": "codec",
-    }
-    with Server(tmp_path, "csm_tts", *(f"--set={key}={value}" for key, value in settings.items())) as server:
-        page.goto(server.url)
-        page.fill("[name=name]", "<b>Ann")
-        page.fill("[name=ref_text]", "It is me.")
-        page.set_input_files("#clip", {"name": "a.wav", "mimeType": "audio/wav", "buffer": clip(0.5)})
-        page.wait_for_selector("#problem:has-text('too short')")
-        page.set_input_files("#clip", {"name": "a.wav", "mimeType": "audio/wav", "buffer": clip(2)})
-        page.wait_for_function("() => played.samples == 3 * 1920")
-        page.fill("[name=name]", "Bob")
-        page.click("#clip-record")
-        page.wait_for_selector("#clip-record:has-text('Finish')")
-        page.wait_for_timeout(2000)
-        page.click("#clip-record")
-        page.wait_for_function("() => played.samples == 6 * 1920")
-        assert page.input_value("#voice") == "Bob" and page.locator("#voice option").all_inner_texts()[-2] == "<b>Ann"
-        page.screenshot(path=tmp_path / "voices.png")
+def test_the_lit_word_stays_in_view_until_the_reader_scrolls_away_and_in_a_replay(piper, page):
+    gap = "\n" * 30
+    page.set_viewport_size(PHONE)
+    page.goto(piper.url)
+    page.evaluate(WATCH)
+    answer_to(page, f"Monday{gap}Tuesday{gap}Wednesday")
+    each_seen = [["Monday", True], ["Tuesday", True], ["Wednesday", True]]
+    assert page.evaluate("[...lit.values()]") == each_seen
+
+    say(page, "Seventeen elephants. " * 30)
+    page.wait_for_selector("mark")
+    assert not flaws(page)
+    page.evaluate("turns.scrollTop = 0; lit.clear()")
+    page.wait_for_function("() => lit.size > 1")
+    assert page.evaluate("turns.scrollTop") == 0
+
+    page.evaluate("turns.scrollTop = turns.scrollHeight; lit.clear(); document.querySelector('.play').click()")
+    page.wait_for_function("() => [...lit.values()].some(([word]) => word == 'Wednesday')")
+    page.wait_for_selector("mark", state="detached")
+    assert page.evaluate("[...lit.values()]") == each_seen
+    assert page.locator(".model").last.bounding_box()["y"] > page.locator("#turns").bounding_box()["y"]
