@@ -5,6 +5,7 @@ from difflib import get_close_matches
 from enum import StrEnum
 
 CANNOT_CLONE = "this model cannot clone a `reference` or a stored voice. Use CSM, or a Base model of Qwen3-TTS."
+IGNORES_INSTRUCTIONS = "this model follows no `instructions`, so they were left out"
 
 
 class ErrorCode(StrEnum):

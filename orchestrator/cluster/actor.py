@@ -66,10 +66,7 @@ def _live(spawn: Spawn, endpoints: list[Endpoint], poller: Poller) -> Died:
                 working_on.set((spec.assignment.stage, None))
                 try:
                     stage = cleanup.enter_context(contextlib.closing(_build(spec, threads, wake)))
-                    takes = map(
-                        bool, (spec.inputs or stage.takes_sound(), stage.takes_tools(), stage.takes_reference())
-                    )
-                    greetings.append(Ready(replica, dict(stage.asks()), list(map(str, stage.voices())), *takes))
+                    greetings.append(_ready(spec, stage, read))
                 except (SetupError, NotAStage) as error:
                     return Died(replica, f"could not start: {error}")
                 except (Exception, SystemExit):
@@ -79,12 +76,19 @@ def _live(spawn: Spawn, endpoints: list[Endpoint], poller: Poller) -> Died:
                 )
             for endpoint, ready in zip(endpoints, greetings, strict=True):
                 endpoint.neighbours = {replica: runner.handle for replica, runner in runners.items()}
-                endpoint.send(DRIVER, msgspec.structs.replace(ready, revisions=read))
+                endpoint.send(DRIVER, ready)
             serve(list(runners.values()), poller)
             stop_logs()  # the driver may be gone before the stages have closed
     except (Exception, SystemExit):
         return Died(name, f"died.\n{traceback.format_exc()}")
     return Died(name, "was shut down.")
+
+
+def _ready(spec: ReplicaSpec, stage: Stage, read: dict[str, str]) -> Ready:
+    sound, tools, reference = map(
+        bool, (spec.inputs or stage.takes_sound(), stage.takes_tools(), stage.takes_reference())
+    )
+    return Ready(spec.replica, dict(stage.asks()), list(map(str, stage.voices())), sound, tools, reference, read)
 
 
 def _prepare(spawn: Spawn) -> int:

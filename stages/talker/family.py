@@ -78,6 +78,7 @@ class TalkerFamily(ABC, Generic[P]):
     fewest_frames: int = 0  # before the end code
     voices: Sequence[str] = ()
     takes_reference = False
+    ignores_instructions = False  # then a request that has some gets a warning
     asks: Mapping[str, Any] = {}  # as `Stage.asks`
 
     @abstractmethod

@@ -12,7 +12,7 @@ from ..contract import Gauges, Job, Setup
 from ..engine.cores import Cores
 from ..engine.engine import Engine
 from ..engine.memory import MemoryShare
-from ..errors import CANNOT_CLONE, CodedError, ErrorCode, RequestError
+from ..errors import CANNOT_CLONE, IGNORES_INSTRUCTIONS, CodedError, ErrorCode, RequestError
 from ..loading.checkpoint import Weights
 from ..payloads import Audio, Frames
 from ..registry import find_family
@@ -56,6 +56,8 @@ class NativeTalker(Talker):
     def add(self, job: Job) -> None:
         if job.request.reference and not self._family.takes_reference:
             raise RequestError(CANNOT_CLONE)
+        if self._family.ignores_instructions and job.request.instructions and job.from_request:
+            job.warnings.append(IGNORES_INSTRUCTIONS)
         with self._cores.step():  # it may encode a clip
             given = self._inputs[job] = self._family.new_input(job)
         for index, piece in enumerate(job.journal):

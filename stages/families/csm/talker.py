@@ -94,7 +94,7 @@ class CsmInput(TalkerInput[CsmPrefill]):
 
 class CsmTalker(TalkerFamily[CsmPrefill]):
     voices = _SPEAKERS
-    takes_reference = True
+    takes_reference = ignores_instructions = True
 
     def __init__(self, weights: Weights, setup: Setup) -> None:
         if setup.inputs != {"text"}:

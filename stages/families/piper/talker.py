@@ -9,7 +9,7 @@ import numpy as np
 from msgspec import Meta
 
 from ...contract import Job, Role, Setup
-from ...errors import CANNOT_CLONE, RequestError
+from ...errors import CANNOT_CLONE, IGNORES_INSTRUCTIONS, RequestError
 from ...payloads import Word
 from ...text import words as text
 from ...text.clauses import Clause, Clauses
@@ -83,6 +83,8 @@ class PiperTalker(TextJobs):
     def add(self, job: Job) -> None:
         if job.request.reference:
             raise RequestError(CANNOT_CLONE)
+        if job.request.instructions and job.from_request:  # or else they are a thinker's
+            job.warnings.append(IGNORES_INSTRUCTIONS)
         voice, speaker = self._voices.choose(job.request)
         self.open(job, find_locale(voice.locale))
         self._utterances[job] = Utterance(voice, speaker, Clauses(job.params.first_words))

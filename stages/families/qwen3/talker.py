@@ -34,7 +34,7 @@ class QwenTalker(TalkerFamily[QwenPrefill]):
             wiring = "[thinker.tokens, thinker.hidden]" if speech.is_omni else "[request.text], or another stage's text"
             raise SetupError(f"the talker of model '{setup.model}' needs `inputs: {wiring}`")
         self._tokenizer = None if speech.is_omni else Tokenizer(weights)
-        self._follows_instructions = weights.checkpoint.config.get("tts_model_size") != "0b6" and speech.kind != "base"
+        self.ignores_instructions = weights.checkpoint.config.get("tts_model_size") == "0b6" or speech.kind == "base"
 
         talker, predictor = (each / "talker" for each in weights.for_talker(setup.options))
         width, size = speech.decoder.hidden_size, speech.decoder.vocab_size
@@ -61,7 +61,7 @@ class QwenTalker(TalkerFamily[QwenPrefill]):
 
     def new_input(self, job: Job) -> QwenInput:
         if self._tokenizer:
-            return TtsInput(self._speech, job, self._tokenizer, self._follows_instructions, self._cloned(job))
+            return TtsInput(self._speech, job, self._tokenizer, not self.ignores_instructions, self._cloned(job))
         return OmniInput(self._speech, job)
 
     def _cloned(self, job: Job) -> ClonedVoice | None:

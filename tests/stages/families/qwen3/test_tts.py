@@ -51,8 +51,9 @@ def test_codes_and_audio_equal_the_makers_in_both_layouts(tmp_path, voice, size)
     stage = tts_talker(make_tts(tmp_path, size))
     for name, request in REQUESTS[size].items():
         frames, samples = recorded_answer(size, name)
-        job = spoken(stage, request)
+        job = spoken(stage, request, own_text=True)
         assert codes(job) == frames.tolist(), name
+        assert bool(job.warnings) == ((size, name) == ("0b6", "instructed"))
         assert harness.outcome(job) == ("length" if len(frames) == job.params.max_frames else "stop")
         sound = decoded(voice, frames)
         assert len(sound) == 1920 * len(frames)
