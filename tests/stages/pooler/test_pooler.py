@@ -157,7 +157,7 @@ def causal(tmp_path_factory):
 
 def test_pooling_and_normalisation_come_from_the_models_files(causal):
     with opened(Pooler, causal, engine="native") as stage:
-        embeddings = answers(stage, "embedding", TEXTS)
+        embeddings = answers(stage, "embedding", TEXTS, truncate=True)
     assert_embeds_as(sentence_transformer(causal), embeddings, TEXTS)
     assert np.linalg.norm(embeddings[0].vector) > 2
 
@@ -171,7 +171,7 @@ def test_a_chunked_prompt_is_answered_only_when_whole_and_is_then_freed(causal):
         assert not job.outbox and stage.gauges().cache_use > 0
         harness.run(stage, job, steps=1)
         assert job.done and stage.gauges().cache_use == 0
-        embeddings = harness.pieces(job, "embedding") + answers(stage, "embedding", TEXTS)
+        embeddings = harness.pieces(job, "embedding") + answers(stage, "embedding", TEXTS, truncate=True)
     assert_embeds_as(sentence_transformer(causal), embeddings, ["x" * 70, *TEXTS])
 
 
