@@ -25,7 +25,11 @@ MAX_WORD = 200
 DELAY = Word("")
 
 _EXAMPLES = 5  # in one warning
-_UNSPEAKABLE = re.compile(r"[\x00-\x08\x0e-\x1f\x7f-\x9f\xad\u200b\u2060\ufeff\ud800-\udfff]")
+_UNFINISHED_ESCAPE = re.compile(r"\x1b(?:\[[0-9;]{0,24})?\Z")
+# A terminal's colour codes, control characters, invisible ones, and lone surrogates.
+_UNSPEAKABLE = re.compile(
+    r"\x1b\[[0-9;]{0,24}[A-Za-z]|[\x00-\x08\x0e-\x1f\x7f-\x9f\xad\u200b\u2060\ufeff\ud800-\udfff]"
+)
 _LONG_NUMBER = re.compile(r"[*$€£]*\d{1,3},\d")
 _WIDE_MARKS = "。！？，、；"  # they end a word in the scripts that have no spaces
 _RUNS = re.compile(rf"(?P<space>\s+)|[^\s{_WIDE_MARKS}]{{0,{MAX_WORD - 1}}}\S")
@@ -57,6 +61,7 @@ class Reader:
         self._element: Token | None = None  # SSML's, until the punctuation after it is known
         self._partial = ""  # a word that may not be whole yet
         self._partial_spans: list[Span] = []  # of each of its characters
+        self._escape = ""  # the start of a colour code
         self._kept = 0  # characters that were not deleted as unspeakable. Spans count only those, until `_placed`.
         self._deleted = array("q")  # for each of the others, the kept ones before it
         self._warnings: dict[str, dict[str, None]] = {}
@@ -84,14 +89,22 @@ class Reader:
 
     def read(self, piece: str, *, last: bool = False) -> Iterator[Word]:
         """Take all of its words before the next call. A short piece may release much text that was held back."""
-        self._deleted.extend(self._kept + found.start() - n for n, found in enumerate(_UNSPEAKABLE.finditer(piece)))
-        self._kept += len(piece := _UNSPEAKABLE.sub("", piece))
-        for item in self._parse(piece, last=last):
+        for item in self._parse(self._speakable(piece, last=last), last=last):
             yield from map(self._placed, self._scan(item) if isinstance(item, Stretch) else self._insert(item))
         if last:
             yield from map(self._placed, (*self._scan(Stretch("\n\n")), *self._say([STOP])))
             if isinstance(self._parser, Scanner) and self._parser.hidden_until:
                 self._warn("the end of the text was left out, for want of the closing tag", self._parser.hidden_until)
+
+    def _speakable(self, piece: str, *, last: bool) -> str:
+        piece, self._escape = self._escape + piece, ""
+        if not last and (escape := _UNFINISHED_ESCAPE.search(piece)):
+            piece, self._escape = piece[: escape.start()], escape[0]
+        before = len(self._deleted)
+        for found in _UNSPEAKABLE.finditer(piece):
+            self._deleted.extend([self._kept + found.start() - (len(self._deleted) - before)] * len(found[0]))
+        self._kept += len(piece := _UNSPEAKABLE.sub("", piece))
+        return piece
 
     def _placed(self, word: Word) -> Word:
         """With its span in the text as it was fed."""

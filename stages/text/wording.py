@@ -13,9 +13,9 @@ from .words import SENTENCE_ENDS, STOP, Token, Warn, Word
 
 _URL = re.compile(r"(?:[a-z]+://(?:[^/@]*@)?(?:www\.)?|www\.)([\w.-]*)(.*?)/?", re.IGNORECASE)
 _SAYABLE_PATH = re.compile(r"(?=.{,40}$)(?::\d+)?(?:/[A-Za-z][A-Za-z-]*\d{,4}|/\d{1,4})*")
-_OPEN_BRACKET = re.compile(r"<(?=[^\W\d]|/)(?=[^<>]*$)")
+_OPEN_BRACKET = re.compile(r"<(?=[^\W\d]|[/&])(?=[^>]*$)")
 _CLOSE_BRACKET = re.compile(r"(?<![-=<])>(?![\w=])")
-_BRACKETS = re.compile(r"<((?:[^\W\d]|/)[^<>]*)(?<![-=])>(?![\d=])")
+_BRACKETS = re.compile(r"<((?:[^\W\d]|[/&])[^<>]*)(?<![-=])>(?![\d=])")
 _IN_BRACKETS = 8  # tokens at most
 
 

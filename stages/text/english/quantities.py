@@ -25,6 +25,7 @@ _HOURS_CUES = words("open opens work works working hours from daily weekdays shi
 _RATING_CUES = words("rated rating rate rates score scored scores gave got give gets marks")
 _WHOSE = words("the his her their my your our early late mid")
 _NUMBERED = words("room flight suite route apartment apt unit gate")
+_LABELS = words("figure fig listing table exercise example equation")  # as in Figure 7-21
 _SOFTWARE = words("version release build firmware ios macos ipados python ubuntu android windows java node php ruby")
 _OPERATORS = table("*=times x=times ×=times ·=times /=divided_by <=is_less_than >=is_greater_than")
 _OPERATORS |= dict.fromkeys(("^", "**"), "to the power of")
@@ -37,6 +38,8 @@ def version(context: Context) -> Said | None:
     if not (match := _VERSION.fullmatch(context.text)):
         return None
     parts = match[2].split(".")
+    if match[1] == "V" and len(parts) == 1:  # an engine, as often as a version
+        return None
     if not (match[1] or len(parts) > 2 or "x" in parts or (len(parts) == 2 and context.follows(_SOFTWARE))):
         return None
     if len(parts) == 4 and not match[1] and not context.follows(_SOFTWARE):  # an IP address
@@ -169,11 +172,13 @@ def _is_in_halves(context: Context, number: str) -> bool:
 
 def _range(context: Context, low: str, high: str, rest: str) -> str:
     numbers, gap = context.numbers, " and " if context.follows(("between",)) else " to "
+    if context.follows(_LABELS) and len(low) < 3 and not rest:
+        gap = " dash "
     if _YEAR.fullmatch(low) and (_YEAR.fullmatch(high) or re.fullmatch(r"\d\d", high)) and not rest:
         is_count = low.endswith("00") and (context.counts_things or is_unit(context.following))
         if not is_count:
             return gap.join(map(numbers.year, (low, high)))
-    if low.isdecimal() and high.isdecimal() and len(low + high) <= 6 and not rest:
+    if low.isdecimal() and high.isdecimal() and len(low + high) <= 6 and not rest and gap != " dash ":
         is_hours = int(low) <= 12 and (context.follows(_HOURS_CUES, 3) or context.last.kind == "weekday")
         if (int(low) >= int(high) and not is_hours) or (context.follows(_SCORE_CUES, 3) and not context.counts_things):
             gap = " "  # a score

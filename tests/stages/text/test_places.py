@@ -33,7 +33,7 @@ def places(text, **settings):
         '<think>a b</think><a href="a b">{a}</a> {b<i>c</i>d} <!-- e --> {e}',
         '{`<a>`} ~~no~~ {\\*} <img alt="{a} {cat}"> <spell>{A1</spell>,} <break time="1s"/>{10<sup>3}</sup>',
         "{Wait—}{no} | {No}\n\n|{a}|{a}|",
-        "\ufeff{so\xadft} \x00\x00{hy\u200bphen}\x00 {end}",
+        "\ufeff{so\xadft} \x00\x00{hy\u200bphen}\x00 \x1b[1;32m{end}\x1b[0m {1}",
         '\n <?xml version="1.0"?>\r\n<speak>{é} {speak}\r\n{R&amp;D} {&#233;t&#233;} <break/>{break}</speak>',
         '<speak><sub alias="W3"> {W3}\n</sub> {is} <say-as interpret-as="digits">{1 2</say-as>,} {ok}</speak>',
         "<speak>🎉 <![CDATA[{a&b;}]]> <emphasis>{c}</emphasis> <phoneme ph='a'>{d}</phoneme></speak>",

@@ -34,6 +34,8 @@ SAID = {
     "On 14 mar 2021 at 40 N 3rd st we may mar it": "On the fourteenth of March twenty twenty one at forty North "
     "third Street we may mar it",
     "A* is *not* a*b, O-, he/she, #tag, $HOME": "A asterisk is not a times b O minus he slash she hash tag dollar HOME",
+    "Figure 7-21, a V8, x -= 1, Option<Box<dyn Error>>": "Figure seven dash twenty one a V eight x minus equals one "
+    "Option Box dyn Error",
     "Linux ✓, Windows ❌, ★★☆ ├── 🎉 =====": "Linux check mark Windows cross mark two out of three stars",
 }
 
