@@ -67,6 +67,13 @@ def peak_memory() -> Iterator[None]:
     print(f"Card memory: {before} MiB before, {max(seen)} at the peak, {card_memory()} afterwards\n")
 
 
+def start_pipeline(graph: str, overrides: dict[str, Any]) -> Pipeline:
+    began = time.perf_counter()
+    pipeline = Pipeline.from_yaml(graph, overrides)
+    print(f"Ready after {time.perf_counter() - began:.0f} s")
+    return pipeline
+
+
 def texts(frames: int | None) -> Iterator[dict[str, Any]]:
     """Random weights do not know when to stop, so `frames` says how long their speech is on average."""
     chance = random.Random(0)
@@ -79,7 +86,8 @@ def texts(frames: int | None) -> Iterator[dict[str, Any]]:
 def measure_load(run: Run, requests: Iterator[dict[str, Any]], arguments: argparse.Namespace) -> None:
     loads = {f"{RATE} requests a second": (arguments.requests, load.poisson(RATE, arguments.requests, 0))}
     loads |= {f"{streams} streams": (2 * streams, streams) for streams in arguments.streams}
-    print("| Load | First audio, p50 | p95 | First request | Audio seconds a second | Gaps |" + "\n" + "|---" * 6 + "|")
+    print("| Load | First audio, p50 | p95 | First request | Audio seconds a second | Gaps | Busy |")
+    print("|---" * 7 + "|")
     for name, (count, arrivals) in loads.items():
         result = run(list(itertools.islice(requests, count)), arrivals)
         summary = Summary.of(result)
@@ -89,7 +97,8 @@ def measure_load(run: Run, requests: Iterator[dict[str, Any]], arguments: argpar
             )
         waits = summary.first_audio.median, summary.first_audio.p95, result.measurements[0].first_audio or 0
         print(f"| {name} |", *(f"{1000 * wait:.0f} ms |" for wait in waits), end=" ")
-        print(f"{summary.audio_seconds_per_second:.1f} | {summary.gaps}, of {summary.gap_seconds:.2f} s |", flush=True)
+        print(f"{summary.audio_seconds_per_second:.1f} | {summary.gaps}, of {summary.gap_seconds:.2f} s |", end=" ")
+        print(", ".join(f"{stage} {share:.0%}" for stage, share in result.busy.items()), "|", flush=True)
 
 
 def kill_the_talker(pipeline: Pipeline) -> None:
@@ -119,7 +128,7 @@ def measure_tts(overrides: dict[str, Any], frames: int | None, arguments: argpar
         if not find_spec("ray"):
             stages = StagesAlone(Graph.load("qwen3_tts", overrides), arguments.device)
             return measure_load(stages.run, texts(frames), arguments)
-        with Pipeline.from_yaml("qwen3_tts", overrides) as pipeline:
+        with start_pipeline("qwen3_tts", overrides) as pipeline:
             measure_load(partial(load.run, pipeline), texts(frames), arguments)
             kill_the_talker(pipeline)
 
@@ -127,10 +136,9 @@ def measure_tts(overrides: dict[str, Any], frames: int | None, arguments: argpar
 def measure_omni(overrides: dict[str, Any], frames: int) -> None:
     """The graph also sends the thinker's hidden states to the caller, so that a request can ask for them alone."""
     params = {"thinker": {"max_tokens": frames, "ignore_eos": True}, "talker": {"max_frames": frames}}
-    print(
-        "Qwen3-Omni, on a prompt with 10 s of sound\n| Outputs | First text | First audio | Total |\n|---|---|---|---|"
-    )
-    with peak_memory(), Pipeline.from_yaml("qwen3_omni", {"outputs.hidden": "thinker.hidden"} | overrides) as pipeline:
+    print("Qwen3-Omni, on a prompt with 10 s of sound")
+    with peak_memory(), start_pipeline("qwen3_omni", {"outputs.hidden": "thinker.hidden"} | overrides) as pipeline:
+        print("| Outputs | First text | First audio | Total |\n|---|---|---|---|")
         pitches = itertools.count(200, 10)  # so that no sound is found in a cache
         for outputs in (["text", "audio"], ["text"], ["text", "hidden"]):
             prompts = [[turn("user", sound(10, next(pitches)), "What is it?")] for _ in range(3)]
