@@ -84,7 +84,7 @@ class Markup:
         self._in_row |= word[0] == "|"
         if number:
             self._stars += len(word) - len(word.lstrip("*")) - (len(word) - len(word.rstrip("*")))
-            yield Token(f"{number[1]},", written=word, binds=True)
+            yield Token(f"{int(number[1])},", written=word, binds=True)
         elif not marker:
             self._line_start = False
             if not self._line_is_block and word.lstrip('*_"“')[:1].isupper():

@@ -22,7 +22,7 @@ _STRETCH = 1024  # characters at most
 _AS_LITERAL = {ord(mark): 0xD800 + ord(mark) for mark in string.punctuation}
 FROM_LITERAL = {literal: mark for mark, literal in _AS_LITERAL.items()}
 
-_OPENING = re.compile(r"[<`~\\]")
+_OPENING = re.compile(r"[<`~*\\]")
 _LINE_START = re.compile(r"[\r\n][ \t>]*(?:[-*+] +|\d+[.)] +)?\Z")
 _INTRODUCED = re.compile(r"(?::|\n)[ \t>]*\r?\n[ \t>]*\Z")  # by a blank line or a colon
 _BLANK_LINE = r"\n[ \t\r>]{0,80}\n"
@@ -72,6 +72,11 @@ class Scanner:
             is_escape = self._peek(at + 1) in set(string.punctuation)
             yield self._take(at + 1)
             yield self._take(at + 1 + is_escape, literal=True)
+        elif text[at] == "*":
+            # Before a digit or a small letter it may be no emphasis: dial *69, or pass *args.
+            may_open = re.match(r"[a-z\d]", self._peek(at + 1)) and self._follows(r"\s\Z")
+            is_alone = may_open and not self._in_paragraph(r"(?<=\S)\*(?![a-z\d])", at + 1, _LONGEST_INLINE)
+            yield self._take(at + 1, literal=bool(is_alone))
         elif text[at] in "`~":
             other = self._find(f"(?=[^{text[at]}])", at, _CONTEXT)
             yield from self._marks(other.start() if other else min(at + _CONTEXT, len(text)))

@@ -10,7 +10,7 @@ from .symbols import spell_out
 
 _RELATION = r"<[-=]+>|[<>!=~]=+|[-=]+>|\+/?-|[=<>≤≥≠≈±→×÷−©]|(?<=[\w)%])\+(?=[\w($€£])|^[~+](?=[$€£]?\.?\d)"
 _JOINT = re.compile(rf"({_RELATION}|(?<=[\w%′″)])[-–](?=[-']?[\w$€£(]))")
-_AMOUNT = re.compile(r"[-']?[$€£]?\.?\d")
+_AMOUNT = re.compile(r"[-'v]?[$€£]?\.?\d")
 _ALONE = {"~": "about", "~=": "about"}
 
 
@@ -18,7 +18,7 @@ def compound(context: Context, read: Callable[[Context], Said]) -> Said | None:
     """Each part is read by the rules, as a token of its own would be."""
     text = context.text
     if text.endswith("'s"):
-        return Said(f"{_part(context, text[:-2], '', read, is_last=False).text.rstrip()}'s")
+        return Said(f"{_part(context, text[:-2], 'of', read, is_last=False).text.rstrip()}'s")
     pieces = _JOINT.split(text)
     if len(pieces) == 1 or "^" in text or "**" in text:
         return None

@@ -62,9 +62,11 @@ def _is_after_its_day(context: Context) -> bool:
 
 
 def _is_before_its_day(context: Context) -> bool:
-    """For a month in lower case. "may", "mar" and "march" are words too, and never wait."""
-    if context.text in _VERBS:
+    """For a month in lower case. "may" is a common word, and never waits."""
+    if context.text == "may":
         return False
+    if context.text in _VERBS:
+        return bool(_DAYS.fullmatch(context.after_dot) and _YEAR.fullmatch(context.ahead(2).text))
     return bool(_DAYS.fullmatch(context.after_dot) or _YEAR.fullmatch(context.after_dot))
 
 

@@ -33,7 +33,8 @@ def numeral(context: Context) -> Said | None:
     values = [_value(side[1]) for side in sides if side]
     letters, owns = text.removesuffix("'s"), "'s" if text.endswith("'s") else ""
     is_small = values[0] < 40
-    may_stand_alone = is_small and not context.before and (context.token.in_heading or len(letters) > 1)
+    is_chapter = is_small or (values[0] < 90 and letters not in ("L", "XL"))
+    may_stand_alone = is_chapter and not context.before and (context.token.in_heading or len(letters) > 1)
     if may_stand_alone and len(values) == 1 and _is_title(context):
         return Said(context.numbers.cardinal(values[0]) + owns, "number")
     if letters == "I" and not _is_one(context):

@@ -25,6 +25,7 @@ _HOURS_CUES = words("open opens work works working hours from daily weekdays shi
 _RATING_CUES = words("rated rating rate rates score scored scores gave got give gets marks")
 _WHOSE = words("the his her their my your our early late mid")
 _NUMBERED = words("room flight suite route apartment apt unit gate")
+_IN_A_SERIES = words("track step lesson day week season slide page issue module")
 _LABELS = words("figure fig listing table exercise example equation")  # as in Figure 7-21
 _SOFTWARE = words("version release build firmware ios macos ipados python ubuntu android windows java node php ruby")
 _OPERATORS = table("*=times x=times ×=times ·=times /=divided_by <=is_less_than >=is_greater_than")
@@ -144,7 +145,12 @@ def _special(context: Context, number: str, rest: str) -> Said | None:
         return Said(f"{numbers.cardinal(number)} foot {numbers.cardinal(height[1])}", "unit")
     if re.fullmatch(r"[1-9]\d\d", number) and re.fullmatch(r"\([a-z](?:\)\(?\d)?", rest):  # a 401(k)
         return Said(f"{numbers.year(number)} {rest.upper()}")
-    if not rest and re.fullmatch(r"0+[1-9]\d?", number) and context.follows(HEADINGS):
+    if number + rest.lower() in ("401k", "403b") and context.follows(("a", "my", "your", "the", "her", "his", "their")):
+        return Said(f"{numbers.year(number)} {rest.upper()}")
+    if _YEAR.fullmatch(number) and re.fullmatch(r"/\d\d", rest):  # a season, or a tax year
+        return Said(f"{numbers.year(number)} to {numbers.year(rest[1:])}")
+    is_counted = context.follows(HEADINGS | _IN_A_SERIES) or (context.token.in_heading and not context.before)
+    if not rest and re.fullmatch(r"0[1-9]" if not context.before else r"0+[1-9]\d?", number) and is_counted:
         return Said(numbers.cardinal(int(number)), "number")
     if ratio := re.fullmatch(rf":({INTEGER})", rest):
         return Said(f"{numbers.cardinal(number)} to {numbers.cardinal(ratio[1])}")

@@ -36,6 +36,8 @@ SAID = {
     "A* is *not* a*b, O-, he/she, #tag, $HOME": "A asterisk is not a times b O minus he slash she hash tag dollar HOME",
     "Figure 7-21, a V8, x -= 1, Option<Box<dyn Error>>": "Figure seven dash twenty one a V eight x minus equals one "
     "Option Box dyn Error",
+    "Dial *69\n\nor *5 times*, ^1.2.3, 1999's, Track 01, mar 14, 2021": "Dial asterisk sixty nine or five times "
+    "caret one point two point three nineteen ninety nine's Track one March fourteenth twenty twenty one",
     "Linux ✓, Windows ❌, ★★☆ ├── 🎉 =====": "Linux check mark Windows cross mark two out of three stars",
 }
 
