@@ -103,7 +103,7 @@ def read_config(checkpoint: Checkpoint) -> SpeechConfig:
         text_table=table,
         text_shape=shape,
         projection_width=decoder.intermediate_size if is_omni else talker.text_hidden_size,
-        fewest_frames=0 if is_omni else 2,
+        fewest_frames=1 if is_omni else 2,  # transformers lets Omni end at once, and then raises
         sampling=sampling,
         predictor_sampling=predictor_sampling,
     )

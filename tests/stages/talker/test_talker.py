@@ -92,6 +92,14 @@ def test_a_decode_row_with_no_kept_frame_is_a_loud_error(talker, thought):
     talker.remove(job)
 
 
+def test_a_talker_that_would_end_at_once_speaks_first(talker, thought, expected, monkeypatch):
+    logits = talker._family.logits
+    eager_to_end = 1e4 * (torch.arange(talker._family.special_codes.stop) == END_CODE)
+    monkeypatch.setattr(talker._family, "logits", lambda hidden: logits(hidden) + eager_to_end)
+    job = spoken(talker, REQUEST, thought)
+    assert (codes(job), outcome(job)) == (expected[:1], "stop")
+
+
 @pytest.mark.parametrize("frame", [0, 3])
 def test_the_end_code_yields_no_frame_and_nothing_waits_for_first_audio(talker, thought, expected, frame, monkeypatch):
     pick, count = sampler.pick, iter(range(99))

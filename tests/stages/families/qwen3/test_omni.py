@@ -177,8 +177,8 @@ def test_default_sampling_draws_from_transformers_distribution(omni_checkpoint, 
     after_the_likeliest, _ = scores
     assert_drawn_from([codes(job)[0][1] for job in drawn(top_k=1)], after_the_likeliest)
     torch.manual_seed(0)
-    generate(omni_checkpoint, request, talker_do_sample=True)
-    assert_drawn_from([codes(job)[0][0] if codes(job) else 2150 for job in drawn()], scores[-1])
+    generate(omni_checkpoint, request, talker_do_sample=True, talker_min_new_tokens=1)
+    assert_drawn_from([codes(job)[0][0] for job in drawn()], scores[-1])
 
 
 def test_bfloat16_logits_on_the_references_codes_stay_near_its_own(omni_checkpoint, writer, talker, monkeypatch):
