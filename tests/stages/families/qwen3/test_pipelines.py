@@ -221,8 +221,9 @@ def test_text_in_pieces_gives_the_same_speech_wherever_it_is_cut(tts):
 
 
 def test_a_bare_iterator_is_a_request(tts):
-    bare = tts.generate(iter(["H", "i"]))
-    whole = tts.generate({"text": "Hi", "seed": bare.seed, "params": {"talker": {"text_mode": "stream"}}})
+    (bare,) = tts.generate_many([iter(["H", "i"])])  # with some seeds, random weights talk past their budget
+    (whole,) = tts.generate_many([{"text": "Hi", "seed": bare.seed, "params": {"talker": {"text_mode": "stream"}}}])
+    assert bare.error_code in (None, "speech_cut") and len(bare.codes)
     assert bare.codes.tolist() == whole.codes.tolist()
 
 
