@@ -12,7 +12,7 @@ TopK = Annotated[int, Meta(ge=0)]
 TopP = Annotated[float, Meta(gt=0, le=1)]
 Quantization = Literal["none", "int8", "int4"]
 Kernels = Literal["auto", "torch", "triton"]  # auto: Triton's on a GPU
-# fastest: as auto on a GPU. A CPU takes bfloat16 where it has instructions for it, or else Winograd's convolution.
+# fastest: as auto on a GPU. A CPU takes int16 for its products.
 CodecDType = Literal["auto", "fastest", "float32", "bfloat16", "float16"]
 
 CODEC_CHUNKS = (1, 2, 4, 8, 16, 25)  # frames. Few, so that streams share batches. A larger one costs less a frame.

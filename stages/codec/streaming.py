@@ -7,6 +7,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -48,6 +49,12 @@ class Chunk:
 
 
 Layer = Callable[[Tensor, Chunk], Tensor]
+
+
+class Convolution(Protocol):
+    """A layer that can add a residual to its output."""
+
+    def __call__(self, x: Tensor, chunk: Chunk, residual: Tensor | None = None, /) -> Tensor: ...
 
 
 class StreamingVocoder(ABC):
@@ -108,29 +115,31 @@ class StreamingVocoder(ABC):
 
     def history(self, keep: int, *shape: int) -> Layer:
         """A layer that puts the last `keep` columns of earlier chunks before its input. They are zero at first."""
-        start, lead = self._size, self.lead
-        self._size = end = start + keep * math.prod(shape)
+        tail_of, lead = self._reserve(keep, *shape), self.lead
 
         def extend(x: Tensor, chunk: Chunk) -> Tensor:
-            tail = chunk.memory[:, start:end].view(len(x), keep, *shape)
-            x = torch.cat([tail, x], 1)
+            x = torch.cat([tail := tail_of(chunk), x], 1)
             if lead:
-                x[:, keep : keep + lead].masked_fill_((chunk.frames == 0)[:, None, None], 0)
+                _blank(x[:, keep:], lead, chunk)
             tail.copy_(x[:, -keep:])
             return x
 
         return extend
 
-    def convolution(self, weights: Weights, inputs: int, outputs: int, taps: int, dilation: int = 1) -> Layer:
-        """A causal `Conv1d`, from its `weight` and `bias`."""
+    def convolution(
+        self, weights: Weights, inputs: int, outputs: int, taps: int, dilation: int = 1, *, snake: Weights | None = None
+    ) -> Convolution:
+        """A causal `Conv1d`, from its `weight` and `bias`. With `snake`, the Snake of those weights comes before it."""
         weight = weights.stored("weight", outputs, inputs, taps).transpose(1, 2)
-        return self._taps(weights, weight, weights.stored("bias", outputs), dilation)
+        return self._taps(weights, weight, weights.stored("bias", outputs), dilation, snake)
 
-    def transposed(self, weights: Weights, inputs: int, outputs: int, stride: int, taps: int) -> Layer:
+    def transposed(
+        self, weights: Weights, inputs: int, outputs: int, stride: int, taps: int, *, snake: Weights | None = None
+    ) -> Layer:
         """A `ConvTranspose1d` with a kernel of `taps * stride`, trimmed on the right."""
         weight = weights.stored("weight", inputs, outputs, taps * stride).view(inputs, outputs, taps, stride)
         weight = torch.stack(weight.permute(3, 1, 2, 0).unbind(2)[::-1], 2).contiguous().flatten(0, 1)
-        convolve = self._taps(weights, weight, weights.stored("bias", outputs).repeat(stride))
+        convolve = self._taps(weights, weight, weights.stored("bias", outputs).repeat(stride), 1, snake)
         return lambda x, chunk: convolve(x, chunk).reshape(len(x), -1, outputs)
 
     def attention(
@@ -171,7 +180,7 @@ class StreamingVocoder(ABC):
         snake = pointwise_for(weights).snake
         if weights.triton:  # its arithmetic is float32
             weights = replace(weights, dtype=torch.float32)
-        frequency, depth = weights.get("alpha", width).exp(), 1 / (weights.get("beta", width).exp() + 1e-9)
+        frequency, depth = _snake_factors(weights, width)
         if not weights.bfloat16_products:
             return lambda x, _: snake(x, frequency, depth)
         turns, (first, second, third) = frequency / math.pi, (depth * term for term in _SQUARED_SINE)
@@ -204,11 +213,49 @@ class StreamingVocoder(ABC):
 
         return [run] if self._weights.device.type == "cpu" else layers
 
-    def _taps(self, weights: Weights, weight: Tensor, bias: Tensor, dilation: int = 1) -> Layer:
+    def _reserve(self, keep: int, *shape: int) -> Callable[[Chunk], Tensor]:
+        """Makes room for `keep` columns in each stream's memory. The function gives them as [batch, keep, *shape]."""
+        start = self._size
+        self._size = end = start + keep * math.prod(shape)
+        return lambda chunk: chunk.memory[:, start:end].view(-1, keep, *shape)
+
+    def _taps(self, weights: Weights, weight: Tensor, bias: Tensor, dilation: int, snake: Weights | None) -> Convolution:
         """`weight` is [outputs, taps, inputs], oldest tap first."""
-        if (taps := weight.shape[1]) == 1:
-            multiply = linear(weights, weight.flatten(1), bias)
-            return lambda x, _: multiply(x)
-        history = self.history((taps - 1) * dilation, weight.shape[2])
-        convolve = convolution(weights, weight, bias, dilation)
-        return lambda x, chunk: convolve(history(x, chunk))
+        if weights.bits:
+            return self._fused_taps(weight, bias, dilation, snake)
+        _, taps, inputs = weight.shape
+        before = [self.snake(snake, inputs)] if snake else []
+        before += [self.history((taps - 1) * dilation, inputs)] if taps > 1 else []
+        multiply = convolution(weights, weight, bias, dilation) if taps > 1 else linear(weights, weight[:, 0], bias)
+
+        def convolve(x: Tensor, chunk: Chunk, residual: Tensor | None = None) -> Tensor:
+            for layer in before:
+                x = layer(x, chunk)
+            return multiply(x) if residual is None else multiply(x).add_(residual)
+
+        return convolve
+
+    def _fused_taps(self, weight: Tensor, bias: Tensor, dilation: int, snake: Weights | None) -> Convolution:
+        """On the CPU kernels. The tail is kept from before the Snake, which leaves its first zeros as they are."""
+        from ..layers.cpu import linear as cpu
+
+        (_, taps, inputs), lead = weight.shape, self.lead
+        fused = cpu.Convolution(weight, bias, dilation, _snake_factors(snake, inputs) if snake else None)
+        tail_of = self._reserve((taps - 1) * dilation, inputs)
+
+        def convolve(x: Tensor, chunk: Chunk, residual: Tensor | None = None) -> Tensor:
+            if lead and taps > 1 and not chunk.frames.all():
+                _blank(x := x.clone(), lead, chunk)
+            return fused(x, tail_of(chunk) if taps > 1 else None, residual)
+
+        return convolve
+
+
+def _snake_factors(weights: Weights, width: int) -> tuple[Tensor, Tensor]:
+    """The frequency and the depth."""
+    return weights.get("alpha", width).exp(), 1 / (weights.get("beta", width).exp() + 1e-9)
+
+
+def _blank(x: Tensor, columns: int, chunk: Chunk) -> None:
+    """Zeroes the first columns of the streams that begin with this chunk."""
+    x[:, :columns].masked_fill_((chunk.frames == 0)[:, None, None], 0)

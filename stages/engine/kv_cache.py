@@ -1,7 +1,7 @@
 """The paged KV cache, and plain attention over it for a flat batch: decode rows first, then each prefill chunk."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,17 +9,16 @@ import torch
 from torch import Tensor
 
 from ..layers.attention import attend
-from ..layers.decoder import AnyDecoder, Attend, Decoder, History
+from ..layers.decoder import Attend, Decoder
 from .block_pool import BLOCK, EMPTY, RESERVED, SCRATCH, blocks_for
 from .replay import bucket
 from .runs import Runs
 from .sequence import POSITION_STEP, Row
 
-_MOST_SCORES = 1 << 19  # for one head in one run of a rounded decoder, whose attention holds them all at once
 _LONG_BYTES = 2 << 20  # of one history in one layer. A shorter one is quicker to copy, with the rest of its batch.
 
 
-def position_bytes(decoder: AnyDecoder) -> int:
+def position_bytes(decoder: Decoder) -> int:
     """One position's keys and values, in one layer."""
     return 2 * decoder.config.num_key_value_heads * decoder.config.head_dim * decoder.dtype.itemsize
 
@@ -27,7 +26,7 @@ def position_bytes(decoder: AnyDecoder) -> int:
 class KVCache(ABC):
     padding: Sequence[Tensor]  # one row of each tensor of a layout, which touches no request's blocks
 
-    def __init__(self, decoder: AnyDecoder, blocks: int) -> None:
+    def __init__(self, decoder: Decoder, blocks: int) -> None:
         self._decoder, config = decoder, decoder.config
         self._position = (2 * config.num_key_value_heads, config.head_dim)
         shape = (config.num_hidden_layers, RESERVED + blocks, BLOCK, *self._position)
@@ -69,7 +68,7 @@ class GatheredCache(KVCache):
     lengths.
     """
 
-    def __init__(self, decoder: AnyDecoder, blocks: int, slots: int, context: int) -> None:
+    def __init__(self, decoder: Decoder, blocks: int, slots: int, context: int) -> None:
         super().__init__(decoder, blocks)
         table = torch.full((bucket(blocks_for(context)),), EMPTY)
         self.padding = [torch.zeros(3, dtype=torch.int64), torch.tensor(SCRATCH * BLOCK), table, torch.tensor(1)]
@@ -105,28 +104,8 @@ class GatheredCache(KVCache):
         additions: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         positions, slot_mapping, block_tables, lengths = layout
-        positions = positions * POSITION_STEP
-        places = slot_mapping, block_tables[:, : shape.width], lengths, shape.chunks
-        if isinstance(self._decoder, Decoder):
-            return self._decoder(x, self._decoder.rotary(positions), self._attention(*places), capture, additions)
-        assert additions is None
-        parts = [self._decoder(x[at], positions[at], history, capture) for at, history in self._histories(*places)]
-        return torch.cat([hidden for hidden, _ in parts]), torch.cat([states for _, states in parts])
-
-    def _histories(
-        self, slot_mapping: Tensor, block_tables: Tensor, lengths: Tensor, chunks: Sequence[_Chunk]
-    ) -> Iterator[tuple[slice, History]]:
-        """The decode rows together, then each prefill chunk, with their places in the flat batch."""
-        cache, within, start = self._data.flatten(1, 2), torch.arange(BLOCK), len(block_tables)
-        if start:
-            slots = (block_tables[..., None] * BLOCK + within).flatten(1)[:, : int(lengths.max())]
-            yield slice(start), History(cache, slot_mapping[:start, None], slots, lengths)
-        for blocks, computed, span in chunks:
-            slots, most = (blocks[:, None] * BLOCK + within).view(1, -1), max(1, _MOST_SCORES // (computed + span))
-            for first in range(computed, computed + span, most):
-                end = min(first + most, computed + span)
-                at = slice(start, start := start + end - first)
-                yield at, History(cache, slots[:, first:end], slots[:, :end], torch.tensor([end]))
+        attention = self._attention(slot_mapping, block_tables[:, : shape.width], lengths, shape.chunks)
+        return self._decoder(x, self._decoder.rotary(positions * POSITION_STEP), attention, capture, additions)
 
     def _attention(
         self, slot_mapping: Tensor, block_tables: Tensor, lengths: Tensor, chunks: Sequence[_Chunk]

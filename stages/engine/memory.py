@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..layers.decoder import AnyDecoder
+from ..layers.decoder import Decoder
 from .block_pool import BLOCK
 from .kv_cache import position_bytes
 
@@ -69,11 +69,11 @@ class MemoryShare:
         return int(total * min(self._gpus or 1, 1) * _GPU_SHARE_USED) - own
 
 
-def blocks_within(budget: int, decoder: AnyDecoder, slots: int, context: int) -> int:
+def blocks_within(budget: int, decoder: Decoder, slots: int, context: int) -> int:
     """No more than every slot could fill."""
     size, layers = position_bytes(decoder), decoder.config.num_hidden_layers
     # Plain attention gathers one layer of every row's history, padded to the bucket of the longest.
-    gathered = 0 if decoder.triton else slots * size * 3 // 2
+    gathered = 0 if decoder.triton or decoder.bits else slots * size * 3 // 2
     positions = budget // (size * layers + gathered)
     if positions > context:
         positions = (budget - context * gathered) // (size * layers)

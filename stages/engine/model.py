@@ -10,7 +10,7 @@ from typing import Any, Generic
 
 from torch import Tensor
 
-from ..layers.decoder import AnyDecoder
+from ..layers.decoder import Decoder
 from .sequence import Row, S
 
 
@@ -21,7 +21,7 @@ class Model(ABC, Generic[S]):
 
     @property
     @abstractmethod
-    def decoder(self) -> AnyDecoder: ...
+    def decoder(self) -> Decoder: ...
 
     @abstractmethod
     def example(self, length: int) -> S:

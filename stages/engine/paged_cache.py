@@ -1,4 +1,4 @@
-"""The KV cache for Triton's paged attention. Lengths and block tables are data, so one graph serves every length."""
+"""The KV cache for paged attention. Lengths and block tables are data, so one graph serves every length."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..layers.decoder import AnyDecoder, Decoder
+from ..layers.decoder import Decoder
 from .block_pool import BLOCK, SCRATCH, blocks_for
 from .kv_cache import KVCache
 from .sequence import POSITION_STEP, Row
@@ -24,7 +24,7 @@ class PagedCache(KVCache):
 
     decode_shape, prefill_shape = 1, 8  # the most tokens in a tile
 
-    def __init__(self, decoder: AnyDecoder, blocks: int, slots: int, context: int) -> None:
+    def __init__(self, decoder: Decoder, blocks: int, slots: int, context: int) -> None:
         super().__init__(decoder, blocks)
         self._width = blocks_for(context)
         self._tables = torch.full((slots + 1, self._width), SCRATCH, device=decoder.device)  # the last is for padding
@@ -51,14 +51,15 @@ class PagedCache(KVCache):
     ) -> tuple[Tensor, Tensor]:
         from ..layers.gpu.attention import paged_attention
 
-        assert isinstance(self._decoder, Decoder)
         (lines,) = layout
-        slot_mapping, entries, blocks = lines[:, 3:6].unbind(1)
-        self._tables.view(-1).index_copy_(0, entries, blocks)
+        self._enter_blocks(lines)
 
         def attend(layer: int, queries: Tensor, keys_values: Tensor) -> Tensor:
-            self._by_position[layer].index_copy_(0, slot_mapping, keys_values)
+            self._by_position[layer].index_copy_(0, lines[:, 3], keys_values)
             window = self._windows[layer]
             return paged_attention(queries, self._by_block[layer], self._tables, lines[:, 6:], shape, window)
 
         return self._decoder(x, self._decoder.rotary(lines[:, :3] * POSITION_STEP), attend, capture, additions)
+
+    def _enter_blocks(self, lines: Tensor) -> None:
+        self._tables.view(-1).index_copy_(0, lines[:, 4], lines[:, 5])

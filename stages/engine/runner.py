@@ -8,8 +8,9 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
+from ..layers.decoder import Decoder
 from ..options import EngineOptions
-from .kv_cache import GatheredCache, KVCache
+from .kv_cache import GatheredCache
 from .model import Model
 from .paged_cache import PagedCache
 from .replay import Replay
@@ -25,12 +26,19 @@ class Outputs(NamedTuple):
     sampled: Sequence[Borrowed]
 
 
+def _cache_kind(decoder: Decoder) -> type[GatheredCache | PagedCache]:
+    if decoder.bits:
+        from .cpu_cache import CpuPagedCache
+
+        return CpuPagedCache
+    return PagedCache if decoder.triton else GatheredCache
+
+
 class ModelRunner(Generic[S]):
     def __init__(self, model: Model[S], options: EngineOptions, blocks: int, context: int) -> None:
         self._model, self._options, decoder = model, options, model.decoder
         self._device, self._row = decoder.device, torch.zeros(decoder.config.hidden_size, dtype=decoder.dtype)
-        kind = PagedCache if decoder.triton else GatheredCache
-        self.kv_cache: KVCache = kind(decoder, blocks, options.max_batch, context)
+        self.kv_cache = _cache_kind(decoder)(decoder, blocks, options.max_batch, context)
         self._decode = Replay(self._decode_step, [*model.padding, *self.kv_cache.padding], self._device, options)
         self._sample = Replay(self._sample_step, [self._row, *model.padding], self._device, options)
         self._forward: Replay | None = None

@@ -13,7 +13,7 @@ from torch import Tensor
 from .replay import bucket
 from .transfers import upload
 
-_GREEDY_BELOW = 1e-5
+GREEDY_BELOW = 1e-5
 _MASK = (1 << 64) - 1
 _GOLDEN, _MIX_1, _MIX_2 = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB  # SplitMix64's
 
@@ -27,7 +27,7 @@ class Sampling:
 
     @property
     def greedy(self) -> bool:
-        return self.temperature < _GREEDY_BELOW
+        return self.temperature < GREEDY_BELOW
 
     def overridden(self, values: Mapping[str, Any], prefix: str = "") -> "Sampling":
         """With those of `values` that are set, which may be a request's params or a generation config."""
@@ -107,7 +107,7 @@ def pick(logits: Tensor, plan: SamplingPlan, settings: Tensor, keys: Tensor, dra
     if plan.fused:
         from ..layers.gpu.sampling import draw_ids
 
-        return draw_ids(logits, settings, keys, draw, _GREEDY_BELOW)
+        return draw_ids(logits, settings, keys, draw, GREEDY_BELOW)
     logits = logits.float()
     best = logits.argmax(-1)
     if not plan.random:
@@ -116,7 +116,7 @@ def pick(logits: Tensor, plan: SamplingPlan, settings: Tensor, keys: Tensor, dra
     vocabulary = logits.shape[1]
     ranks = torch.arange(plan.candidates or vocabulary, device=logits.device)
     scores, ids = logits.topk(plan.candidates) if plan.candidates else (logits, ranks[None])
-    scores = scores / temperature.clamp(min=_GREEDY_BELOW)
+    scores = scores / temperature.clamp(min=GREEDY_BELOW)
     if plan.candidates:
         scores = scores.masked_fill(ranks >= top_k, -torch.inf)
     if plan.candidates and plan.nucleus:
@@ -124,4 +124,4 @@ def pick(logits: Tensor, plan: SamplingPlan, settings: Tensor, keys: Tensor, dra
         scores = scores.masked_fill((shares.cumsum(-1) - shares >= top_p) & (top_p < 1) & (ranks > 0), -torch.inf)
     choice = (scores + _gumbel(keys, ids + draw * vocabulary)).argmax(-1, keepdim=True)
     drawn = ids.gather(1, choice) if plan.candidates else choice
-    return torch.where(temperature[:, 0] < _GREEDY_BELOW, best, drawn[:, 0])
+    return torch.where(temperature[:, 0] < GREEDY_BELOW, best, drawn[:, 0])

@@ -8,9 +8,9 @@ from ..codec.streaming import Chunk, Layer, StreamingVocoder
 from ..engine.sampler import Sampling
 from ..inputs.references import Reference, read_references
 from ..layers.config import DecoderConfig
+from ..layers.decoder import Decoder as load_decoder
 from ..layers.decoder import Variant
 from ..layers.kernels import EmbeddingTable, Kernel, linear, load_linear
-from ..layers.load import load_decoder
 from ..loading.checkpoint import Checkpoint, Weights
 from ..loading.tokenizer import Tokenizer
 from ..payloads import Array

@@ -1,14 +1,15 @@
 """The one transformer: Llama, Qwen2, Qwen3, Qwen3-MoE, both talkers, the code predictor and the codec's."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..errors import SetupError
 from ..loading.checkpoint import Weights
 from .config import DecoderConfig
-from .kernels import GroupedExperts, Kernel, LoopedExperts, gated_mlp, load_linear
+from .kernels import GroupedExperts, Kernel, LoopedExperts, load_linear, load_mlp, load_projection
 from .pointwise import pointwise_for
 from .rotary import Rotary
 
@@ -25,37 +26,10 @@ class Variant(NamedTuple):
     layer_scale: bool = False
 
 
-class History(NamedTuple):
-    """Where the keys and values of some rows are. Each row has the same count of new tokens, at its end."""
-
-    cache: Tensor  # [layers, slots, 2 * kv_heads, dim]
-    written: Tensor  # [rows, new]: the slot of each new token
-    slots: Tensor  # [rows, longest]: the slot of each position
-    lengths: Tensor  # [rows]
-
-
-class RoundedDecoder(Protocol):
-    """A decoder on rounded weights, which does its own attention: see compiled.py."""
-
-    config: DecoderConfig
-    device: torch.device
-    dtype: torch.dtype
-    triton: bool
-
-    def __call__(
-        self, x: Tensor, positions: Tensor, history: History, capture: Sequence[int] = ()
-    ) -> tuple[Tensor, Tensor]: ...
-
-
-def read_qk_norm(attention: Weights, config: DecoderConfig) -> Tensor:
+def _read_qk_norm(attention: Weights, config: DecoderConfig) -> Tensor:
     """[heads + kv_heads, dim]: the scales of the queries' norm, and then of the keys'."""
     queries, keys = (attention.get(f"{name}_norm.weight", config.head_dim) for name in "qk")
     return torch.cat([queries.expand(config.num_attention_heads, -1), keys.expand(config.num_key_value_heads, -1)])
-
-
-def _mlp(weights: Weights, width: int, inner: int, bias: bool = False) -> Kernel:
-    gate_up = load_linear(weights, width, {"gate_proj": inner, "up_proj": inner}, bias)
-    return gated_mlp(weights, gate_up, load_linear(weights, inner, {"down_proj": width}, bias))
 
 
 class _Mixture:
@@ -77,7 +51,7 @@ class _Mixture:
         self._shared: tuple[Kernel, Kernel] | None = None
         if shared := config.shared_expert_intermediate_size:
             gate = load_linear(weights, width, {"shared_expert_gate": 1})
-            self._shared = gate, _mlp(weights / "shared_expert", width, shared)
+            self._shared = gate, load_mlp(weights / "shared_expert", width, shared)
 
     def __call__(self, x: Tensor) -> Tensor:
         top = self._config.num_experts_per_tok
@@ -101,15 +75,15 @@ class _Layer:
         attention = weights / "self_attn"
         self.norm = weights.get("input_layernorm.weight", width)
         sizes = {"q_proj": heads * dim, "k_proj": kv_heads * dim, "v_proj": kv_heads * dim}
-        self.qkv = load_linear(attention, width, sizes, config.attention_bias or variant.qkv_bias)
-        self.out = load_linear(attention, heads * dim, {"o_proj": width}, config.attention_bias)
-        self.qk_norm = read_qk_norm(attention, config) if variant.qk_norm else None
+        self.qkv = load_projection(attention, width, sizes, config.attention_bias or variant.qkv_bias)
+        self.out = load_projection(attention, heads * dim, {"o_proj": width}, config.attention_bias)
+        self.qk_norm = _read_qk_norm(attention, config) if variant.qk_norm else None
         self.mlp_norm = weights.get("post_attention_layernorm.weight", width)
         self.mlp: Kernel
         if config.has_experts(index):
             self.mlp = _Mixture(weights / "mlp", config)
         else:
-            self.mlp = _mlp(weights / "mlp", width, config.intermediate_size, config.mlp_bias)
+            self.mlp = load_mlp(weights / "mlp", width, config.intermediate_size, config.mlp_bias)
         if variant.layer_scale:
             self.out = _scaled(self.out, weights.get("self_attn_layer_scale.scale", width))
             self.mlp = _scaled(self.mlp, weights.get("mlp_layer_scale.scale", width))
@@ -121,7 +95,12 @@ def _scaled(kernel: Kernel, scale: Tensor) -> Kernel:
 
 class Decoder:
     def __init__(self, weights: Weights, config: DecoderConfig, variant: Variant) -> None:
-        self.config, self.device, self.dtype = config, weights.device, weights.dtype
+        if weights.bits and config.num_experts:
+            raise SetupError(
+                f"`quantization` cannot round model '{weights.checkpoint.model}', which is a mixture of experts. "
+                "Set `quantization: none`."
+            )
+        self.config, self.device, self.dtype, self.bits = config, weights.device, weights.dtype, weights.bits
         self.triton, self._pointwise = weights.triton, pointwise_for(weights)
         self.rotary = Rotary(config, weights.device, weights.dtype)
         count = config.num_hidden_layers
@@ -140,6 +119,18 @@ class Decoder:
 
         `rotation` is from `rotary`. `additions` is [layers, tokens, width], added after each of the first few layers.
         """
+        x, *states = self.run_layers(x, rotation, attend, capture, additions)
+        return x, stack_states(x, states)
+
+    def run_layers(
+        self,
+        x: Tensor,
+        rotation: tuple[Tensor, Tensor],
+        attend: Attend,
+        capture: Sequence[int] = (),
+        additions: Tensor | None = None,
+    ) -> list[Tensor]:
+        """The output, and then each captured layer. It only calls kernels, so the CPU's can record it as a program."""
         config, add_and_norm = self.config, self._pointwise.add_and_norm
         eps, dim, heads = config.rms_norm_eps, config.head_dim, config.num_attention_heads
         captured, update = {}, None
@@ -154,8 +145,8 @@ class Decoder:
             if additions is not None and index < len(additions):
                 x, update = update.add_(x), additions[index].clone()
         x = captured[len(self._layers)] = add_and_norm(x, update, self._norm, eps)[1]
-        states = [captured[index] for index in capture]
-        return x, torch.stack(states, 1) if states else x.new_empty(len(x), 0, config.hidden_size)
+        return [x, *(captured[index] for index in capture)]
 
 
-AnyDecoder = Decoder | RoundedDecoder
+def stack_states(x: Tensor, states: list[Tensor]) -> Tensor:
+    return torch.stack(states, 1) if states else x.new_empty(len(x), 0, x.shape[1])

@@ -10,19 +10,14 @@ from torch import Tensor
 
 from ..loading.checkpoint import Weights
 from .pointwise import gate, pointwise_for
-from .winograd import winograd
 
 Kernel = Callable[[Tensor], Tensor]
 
 _PACK_ELEMENTS = 1 << 24  # packing needs a float32 copy, so a larger matrix is packed in parts
 _CHECK_ELEMENTS = 1 << 18
 _EXACT = 1e-6  # bfloat16 weights of ordinary size fit float16 to within this, far below float32's rounding of the sum
-_ROUNDING = 1e-3  # and any weights within float16's range, to within this
 _WINDOW_ELEMENTS = 1 << 20  # a convolution unfolds this many at a time, which stays in the CPU's cache
 _DIRECT_ELEMENTS = 1 << 21  # with more weights than this, a convolution has few columns, and unfolding them is cheap
-_WINOGRAD_ELEMENTS = 1 << 23  # with more, reading the weights is the cost, and Winograd's are twice as many
-_SHORT_WINOGRAD_ELEMENTS = 1 << 20  # for 2 or 3 taps, where they are about four times as many
-_CACHED_ELEMENTS = 1 << 18  # a codec's matrix this small meets many columns, so widening float16 for each is the cost
 
 
 def _half_packed(weight: Tensor, bias: Tensor | None) -> Kernel:
@@ -52,11 +47,11 @@ def _works(pack: Callable[[Tensor, Tensor | None], Kernel]) -> bool:
         return False
 
 
-def _fits_half(weight: Tensor, error: float) -> bool:
-    """Whether float16 changes no weight by more than `error` of the largest."""
+def _fits_half(weight: Tensor) -> bool:
+    """Whether float16 changes no weight by more than `_EXACT` of the largest."""
     least, most = weight.aminmax()
     parts = torch.split(weight.flatten(), _CHECK_ELEMENTS)
-    return all(part.half().float().sub_(part).abs_().max() <= error * max(-least, most) for part in parts)
+    return all(part.half().float().sub_(part).abs_().max() <= _EXACT * max(-least, most) for part in parts)
 
 
 def _bfloat16(tensor: Tensor) -> Tensor:
@@ -67,22 +62,27 @@ def _packs(weights: Weights) -> bool:
     return weights.device.type == "cpu" and weights.dtype == torch.float32
 
 
+def _quantized(weight: Tensor, bias: Tensor | None, bits: int, gated: bool = False) -> Kernel:
+    from .cpu.linear import Linear  # an exact stage does not pay for Numba's import
+
+    return Linear(weight, bias, bits, gated)
+
+
 def linear(weights: Weights, weight: Tensor, bias: Tensor | None = None) -> Kernel:
     """From tensors as they are stored."""
     if weights.bits:
-        from .onnx_graph import rounded_linear
-
-        return rounded_linear(weight, bias, 8)  # outside a decoder's layers, 4 bits would cost much and save little
+        # Outside a decoder's layers, 4 bits would cost much and save little.
+        return _quantized(weight, bias, max(weights.bits, 8))
     if weights.bfloat16_products:
         multiply = _packed(_bfloat16(weight), None if bias is None else _bfloat16(bias))
         return lambda x: multiply(x.bfloat16()).float()
-    if not _packs(weights) or (weights.approximate and weight.numel() <= _CACHED_ELEMENTS):
+    if not _packs(weights):
         return _plain(weights.place(weight), None if bias is None else weights.place(bias))
     rows = max(1, _PACK_ELEMENTS // weight.shape[1])
     parts = []
     for start in range(0, len(weight), rows):
         part = weight[start : start + rows].float().contiguous()
-        halves = _works(_half_packed) and _fits_half(part, _ROUNDING if weights.approximate else _EXACT)
+        halves = _works(_half_packed) and _fits_half(part)
         pack = _half_packed if halves else _packed if _works(_packed) else _plain
         if pack is _plain:  # it keeps what it is given, which may be a view of the file
             part = part.clone()
@@ -95,9 +95,6 @@ def convolution(weights: Weights, weight: Tensor, bias: Tensor, dilation: int) -
     outputs, taps, inputs = weight.shape
     if weights.device.type != "cpu":
         return _whole(weights.place(weight).contiguous(), weights.place(bias), dilation)
-    most = _WINOGRAD_ELEMENTS if taps > 3 else _SHORT_WINOGRAD_ELEMENTS
-    if weights.approximate and outputs > 1 and weight.numel() <= most:
-        return winograd(weight, bias, dilation)
     if _packs(weights) and taps > 2 and weight.numel() <= _DIRECT_ELEMENTS and _convolves():
         narrow = weights.bfloat16_products and outputs > 1  # one channel is cheap, and its error is not averaged
         return _direct(weight, bias, dilation, torch.bfloat16 if narrow else torch.float32)
@@ -139,10 +136,24 @@ def _convolves() -> bool:
 
 def load_linear(weights: Weights, inputs: int, outputs: dict[str, int], bias: bool = False) -> Kernel:
     """One or more of the checkpoint's linear layers that read the same input, as one."""
-    return linear(weights, *read_linear(weights, inputs, outputs, bias))
+    return linear(weights, *_read_linear(weights, inputs, outputs, bias))
 
 
-def read_linear(weights: Weights, inputs: int, outputs: dict[str, int], bias: bool) -> tuple[Tensor, Tensor | None]:
+def load_projection(weights: Weights, inputs: int, outputs: dict[str, int], bias: bool) -> Kernel:
+    """As `load_linear`, within a decoder's layer."""
+    stored = _read_linear(weights, inputs, outputs, bias)
+    return _quantized(*stored, weights.bits) if weights.bits else linear(weights, *stored)
+
+
+def load_mlp(weights: Weights, width: int, inner: int, bias: bool = False) -> Kernel:
+    """A decoder's gated MLP. On quantised weights, the gate is part of the first product."""
+    stored = _read_linear(weights, width, {"gate_proj": inner, "up_proj": inner}, bias)
+    gate_up = _quantized(*stored, weights.bits, gated=True) if weights.bits else linear(weights, *stored)
+    down = load_projection(weights, inner, {"down_proj": width}, bias)
+    return (lambda x: down(gate_up(x))) if weights.bits else _gated_mlp(weights, gate_up, down)
+
+
+def _read_linear(weights: Weights, inputs: int, outputs: dict[str, int], bias: bool) -> tuple[Tensor, Tensor | None]:
     def stack(tensors: Sequence[Tensor]) -> Tensor:
         return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors))
 
@@ -156,17 +167,17 @@ class EmbeddingTable:
 
     def __init__(self, weights: Weights, table: Tensor) -> None:
         narrow = table.dtype if table.dtype.itemsize < weights.dtype.itemsize else weights.dtype
-        self._table, self._dtype = table.to(weights.device, narrow, copy=True), weights.dtype
+        self.table, self._dtype = table.to(weights.device, narrow, copy=True), weights.dtype
 
     def __call__(self, ids: Tensor) -> Tensor:
-        return F.embedding(ids.to(self._table.device), self._table).to(self._dtype)
+        return F.embedding(ids.to(self.table.device), self.table).to(self._dtype)
 
     def as_head(self, weights: Weights) -> Kernel:
         """The linear layer that is tied to this table, with no second copy unless its kernel needs one."""
-        return linear(weights, self._table) if _packs(weights) else _plain(self._table.to(self._dtype), None)
+        return linear(weights, self.table) if _packs(weights) else _plain(self.table.to(self._dtype), None)
 
 
-def gated_mlp(weights: Weights, gate_up: Kernel, down: Kernel) -> Kernel:
+def _gated_mlp(weights: Weights, gate_up: Kernel, down: Kernel) -> Kernel:
     activate = pointwise_for(weights).gate
     return lambda x: down(activate(gate_up(x)))
 
@@ -179,7 +190,7 @@ class LoopedExperts:
 
     def __init__(self, weights: Weights, count: int, read: ReadExpert) -> None:
         self._experts = [
-            gated_mlp(weights, *(linear(weights, weight) for weight in read(index))) for index in range(count)
+            _gated_mlp(weights, *(linear(weights, weight) for weight in read(index))) for index in range(count)
         ]
 
     def __call__(self, x: Tensor, experts: Tensor) -> Tensor:

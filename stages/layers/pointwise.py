@@ -1,4 +1,4 @@
-"""What a network does between its products, in plain torch. gpu/pointwise.py has the same functions, fused."""
+"""What a network does between its products, in plain torch. gpu/ and cpu/ have the same functions, fused."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -39,6 +39,10 @@ class Pointwise(NamedTuple):
 
 
 def pointwise_for(weights: Weights) -> Pointwise:
+    if weights.bits:  # its gate and its Snake are parts of its products
+        from .cpu import pointwise as vector
+
+        return Pointwise(vector.add_and_norm, vector.rotate, gate, snake)
     if not weights.triton:
         return Pointwise(add_and_norm, rotate, gate, snake)
     from .gpu import pointwise as fused

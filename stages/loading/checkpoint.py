@@ -16,7 +16,7 @@ from torch import Tensor
 from ..contract import Setup
 from ..errors import SetupError
 from ..options import CodecDType, ModelOptions, Quantization
-from .devices import cpu_has_bfloat16, prepare_device, uses_triton
+from .devices import prepare_device, uses_triton
 from .hub import find_file, pin, require_file
 
 T = TypeVar("T")
@@ -94,9 +94,8 @@ class Weights:
     random: bool = False
     prefix: str = ""
     triton: bool = False  # or plain torch
-    bits: int | None = None  # that linear layers are rounded to
+    bits: int | None = None  # of quantised weights, which run on the CPU kernels
     bfloat16_products: bool = False  # on a CPU, with float32 between them
-    approximate: bool = False  # float32 on a CPU may take kernels that err more than its rounding does
 
     @classmethod
     def of(cls, setup: Setup, checkpoint: Checkpoint | None = None) -> "Weights":
@@ -109,11 +108,11 @@ class Weights:
 
     def in_dtype(self, name: CodecDType) -> "Weights":
         on_cpu = self.device.type == "cpu"
-        approximate = name == "fastest" and on_cpu and not cpu_has_bfloat16()
+        bits = 16 if name == "fastest" and on_cpu and not self.triton else None
         if name in ("auto", "fastest"):
-            name = "float32" if approximate or (name == "auto" and on_cpu) else "bfloat16"
+            name = "float32" if on_cpu else "bfloat16"
         dtypes = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-        return replace(self, dtype=dtypes[name], approximate=approximate)
+        return replace(self, dtype=dtypes[name], bits=bits)
 
     def rounded(self, quantization: Quantization, option: str = "quantization") -> "Weights":
         """The same tensors, to be rounded as the stage's `option` says."""

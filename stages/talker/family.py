@@ -13,7 +13,7 @@ from ..contract import Job, Setup
 from ..engine.sampler import Sampling
 from ..errors import RequestError, suggest
 from ..inputs.references import Reference
-from ..layers.decoder import AnyDecoder
+from ..layers.decoder import Decoder
 from ..loading.checkpoint import Weights
 from ..payloads import Array
 from .predictor import CodePredictor
@@ -68,7 +68,7 @@ class TalkerInput(ABC, Generic[P]):
 class TalkerFamily(ABC, Generic[P]):
     """`embed_text` and `logits` run in every step. They may read no value back, so that a GPU can replay them."""
 
-    decoder: AnyDecoder
+    decoder: Decoder
     predictor: CodePredictor
     frame_seconds: float
     sampling: Sampling  # the defaults for a frame's first code

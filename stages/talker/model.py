@@ -16,7 +16,7 @@ from ..contract import FinishReason, Job
 from ..engine import sampler, sequence
 from ..engine.model import Model
 from ..engine.sampler import Sampling, SamplingPlan
-from ..layers.decoder import AnyDecoder
+from ..layers.decoder import Decoder
 from ..payloads import Array
 from ..request import Request
 from .family import Prefill, TalkerFamily
@@ -89,7 +89,7 @@ class TalkerModel(Model[TalkerSequence]):
         self._may_read = device.type == "cpu" and not family.decoder.triton  # a value, within a step
 
     @property
-    def decoder(self) -> AnyDecoder:
+    def decoder(self) -> Decoder:
         return self._family.decoder
 
     def example(self, length: int) -> TalkerSequence:

@@ -1,7 +1,7 @@
 """The code predictor, for multi-token prediction: from a frame's first code, its other codes."""
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,13 +9,16 @@ from torch import Tensor
 from ..engine import sampler
 from ..layers.attention import attend
 from ..layers.config import DecoderConfig
-from ..layers.decoder import Attend, Decoder, History, Variant
+from ..layers.decoder import Attend, Decoder, Variant
 from ..layers.kernels import EmbeddingTable, Kernel, linear
 from ..loading.checkpoint import Weights
 
-# For a count of rows, one frame's passes: each takes its inputs, and gives a code's logits. The first pass takes two
-# positions of each row, and the others one. Their KV cache lasts for the frame.
-Passes = Callable[[int], Sequence[Kernel]]
+Pick = Callable[[Tensor, int], Tensor]  # from logits and the number of the draw, to codes
+Predict = Callable[[Tensor, sampler.SamplingPlan, Tensor, Tensor], list[Tensor]]  # from x, plan, settings and keys
+
+
+def _unchanged(x: Tensor) -> Tensor:
+    return x
 
 
 class CodePredictor:
@@ -30,14 +33,15 @@ class CodePredictor:
         *,
         embeddings: Sequence[EmbeddingTable],
         heads: Sequence[Tensor],
-        narrow: Kernel = lambda x: x,
+        narrow: Kernel = _unchanged,
     ) -> None:
         """`embeddings` has a table for each codebook, at the talker's width, and `narrow` takes that to this decoder's.
         `heads` has a stored [codes, width] for each codebook but the first."""
         self.codebooks, self.vocabulary = len(embeddings), config.vocab_size
         shape = (config.num_hidden_layers, max_batch, self.codebooks, 2 * config.num_key_value_heads, config.head_dim)
         cache = torch.empty(shape, dtype=weights.dtype, device=weights.device)
-        self._passes = (_rounded_passes if weights.bits else _exact_passes)(weights, config, variant, heads, cache)
+        parts = _passes(weights, config, variant, heads, cache), embeddings[1:-1], narrow
+        self._predict = _as_one_call(*parts, max_batch, config.hidden_size) if weights.bits else _pass_by_pass(*parts)
         self._embeddings, self._narrow = embeddings, narrow
 
     def embed(self, codes: Tensor) -> Tensor:
@@ -48,11 +52,8 @@ class CodePredictor:
         self, hidden: Tensor, first: Tensor, plan: sampler.SamplingPlan, settings: Tensor, keys: Tensor
     ) -> Tensor:
         """Whole frames, [rows, codebooks]."""
-        codes, x = [first], torch.stack([hidden, self._embeddings[0](first)], 1).flatten(0, 1)
-        for end, run in enumerate(self._passes(len(hidden)), 2):
-            codes.append(sampler.pick(run(self._narrow(x)), plan, settings, keys, draw=end))
-            x = self._embeddings[end - 1](codes[-1])
-        return torch.stack(codes, 1)
+        x = self._narrow(torch.stack([hidden, self._embeddings[0](first)], 1).flatten(0, 1))
+        return torch.stack([first, *self._predict(x, plan, settings, keys)], 1)
 
 
 def _spans(codebooks: int) -> list[slice]:
@@ -64,25 +65,61 @@ def _positions(rows: int, span: slice, device: torch.device) -> Tensor:
     return torch.arange(span.start, span.stop, device=device).repeat(rows)[:, None].expand(-1, 3)
 
 
-def _exact_passes(
+def _passes(
     weights: Weights, config: DecoderConfig, variant: Variant, heads: Sequence[Tensor], cache: Tensor
-) -> Passes:
+) -> list[Kernel]:
+    """One frame's passes: each takes its inputs, and gives a code's logits.
+
+    The first pass takes two positions of each row, and the others one. Their KV cache lasts for the frame.
+    """
     decoder = Decoder(weights, config, variant)
     most, codebooks = cache.shape[1:3]
+    attention_for = _on_cpu_kernels if weights.bits else _on_triton if weights.triton else _on_torch
 
     def make_pass(group: int, span: slice) -> Kernel:
         head, new = linear(weights, heads[group]), span.stop - span.start
-        cos, sin = decoder.rotary(_positions(most, span, weights.device))
-        attention = _in_place(cache, span) if weights.triton else partial(_cached, cache, span)
+        (cos, sin), attention = decoder.rotary(_positions(most, span, weights.device)), attention_for(cache, span)
 
         def run(x: Tensor) -> Tensor:
-            output, _ = decoder(x, (cos[: len(x)], sin[: len(x)]), attention)
-            return head(output[new - 1 :: new].contiguous())
+            (output,) = decoder.run_layers(x, (cos[: len(x)], sin[: len(x)]), attention)
+            last = output[new - 1 :: new]
+            return head(last if weights.bits else last.contiguous())  # the CPU kernels' program may make no copy
 
         return run
 
-    passes = [make_pass(*each) for each in enumerate(_spans(codebooks))]
-    return lambda _: passes
+    return [make_pass(*pair) for pair in enumerate(_spans(codebooks))]
+
+
+def _predict(passes: Sequence[Kernel], inputs: Sequence[Kernel], pick: Pick, x: Tensor) -> list[Tensor]:
+    """The codes after the first. `inputs` turn each code but the last into the next pass's input."""
+    codes = [pick(passes[0](x), 2)]
+    for draw, (run, embed) in enumerate(zip(passes[1:], inputs, strict=True), 3):
+        codes.append(pick(run(embed(codes[-1])), draw))
+    return codes
+
+
+def _pass_by_pass(passes: Sequence[Kernel], tables: Sequence[EmbeddingTable], narrow: Kernel) -> Predict:
+    inputs: list[Kernel] = [partial(lambda table, ids: narrow(table(ids)), table) for table in tables]
+    return lambda x, plan, settings, keys: _predict(
+        passes, inputs, lambda logits, draw: sampler.pick(logits, plan, settings, keys, draw), x
+    )
+
+
+def _as_one_call(
+    passes: Sequence[Kernel], tables: Sequence[EmbeddingTable], narrow: Kernel, most: int, width: int
+) -> Predict:
+    """On the CPU kernels, all the passes and their sampling are one program. The tables are narrowed beforehand."""
+    from ..layers.cpu.launch import Program
+    from ..layers.cpu.pointwise import Embedding
+    from ..layers.cpu.sampling import draw_ids
+
+    inputs = [Embedding(table.table if narrow is _unchanged else narrow(table.table.float())) for table in tables]
+
+    def frame(keys: Tensor, settings: Tensor, x: Tensor) -> list[Tensor]:
+        return _predict(passes, inputs, lambda logits, draw: draw_ids(logits, settings, keys, draw, sampler.GREEDY_BELOW), x)
+
+    program = Program(frame, torch.empty(most, dtype=torch.int64), torch.empty(most, 4), torch.empty(2 * most, width))
+    return lambda x, _, settings, keys: program(keys, settings, x)
 
 
 def _store(cache: Tensor, span: slice, keys_values: Tensor) -> Tensor:
@@ -98,7 +135,11 @@ def _cached(cache: Tensor, span: slice, layer: int, queries: Tensor, keys_values
     return attend(torch.unflatten(queries, 0, (len(history), -1)), history, mask)
 
 
-def _in_place(cache: Tensor, span: slice) -> Attend:
+def _on_torch(cache: Tensor, span: slice) -> Attend:
+    return partial(_cached, cache, span)
+
+
+def _on_triton(cache: Tensor, span: slice) -> Attend:
     """Paged attention, where each row's frame is one block."""
     from ..layers.gpu.attention import paged_attention
 
@@ -113,21 +154,10 @@ def _in_place(cache: Tensor, span: slice) -> Attend:
     return run
 
 
-def _rounded_passes(
-    weights: Weights, config: DecoderConfig, variant: Variant, heads: Sequence[Tensor], cache: Tensor
-) -> Passes:
-    """A pass is one call of ONNX Runtime, head included, on buffers that are bound once for each size of batch."""
-    from ..layers.compiled import CompiledDecoder
+def _on_cpu_kernels(cache: Tensor, span: slice) -> Attend:
+    """Paged attention, where each row's frame is one block."""
+    from ..layers.cpu.attention import paged_attention
 
-    codebooks = cache.shape[2]
-    decoder = CompiledDecoder(weights, config, variant, heads)
-
-    @lru_cache(1)
-    def passes(rows: int) -> list[Kernel]:
-        slots, bound = torch.arange(rows * codebooks).view(rows, codebooks), []
-        for head, span in enumerate(_spans(codebooks)):
-            history = History(cache.flatten(1, 2), slots[:, span], slots[:, : span.stop], torch.full([rows], span.stop))
-            bound.append(decoder.bind_head(_positions(rows, span, weights.device), history, head))
-        return bound
-
-    return passes
+    tables = torch.arange(cache.shape[1])[:, None]
+    lines = torch.tensor([(row, at + 1) for row in range(len(tables)) for at in range(span.start, span.stop)])
+    return lambda layer, *new: paged_attention(*new, cache[layer], tables, lines, 0)

@@ -15,9 +15,8 @@ from ..engine.model import Model
 from ..engine.sampler import Sampling, SamplingPlan
 from ..engine.transfers import upload
 from ..layers.config import DecoderConfig
-from ..layers.decoder import AnyDecoder
+from ..layers.decoder import Decoder
 from ..layers.kernels import EmbeddingTable, linear
-from ..layers.load import load_decoder
 from ..loading.checkpoint import Weights
 from ..options import EngineOptions, SamplingParams
 from ..request import Request
@@ -83,7 +82,7 @@ class ThinkerModel(Model[ThinkerSequence]):
             self._head = self._embedding.as_head(weights)
         else:
             self._head = linear(weights, weights.stored(_HEAD, *shape))
-        self._decoder = load_decoder(weights / "model", config, native_variant(weights.checkpoint))
+        self._decoder = Decoder(weights / "model", config, native_variant(weights.checkpoint))
         # By slot, with a last row for padding: the tokens so far, and the last of them.
         self._seen = torch.zeros(options.max_batch + 1, config.vocab_size, dtype=torch.bool, device=weights.device)
         self._banned = torch.zeros_like(self._seen)  # by a grammar, in this step
@@ -93,7 +92,7 @@ class ThinkerModel(Model[ThinkerSequence]):
         self.usual_plans = [(sampler.plan([each], config.vocab_size), None, False) for each in usual]
 
     @property
-    def decoder(self) -> AnyDecoder:
+    def decoder(self) -> Decoder:
         return self._decoder
 
     def example(self, length: int) -> ThinkerSequence:

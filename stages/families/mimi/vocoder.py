@@ -74,4 +74,4 @@ class MimiVocoder(StreamingVocoder):
     def _residual(self, weights: Weights, config: MimiConfig, width: int) -> Layer:
         narrow = self.convolution(weights / "1.conv", width, width // config.compress, config.residual_kernel_size)
         widen = self.convolution(weights / "3.conv", width // config.compress, width, 1)
-        return lambda x, chunk: widen(F.elu(narrow(F.elu(x), chunk), inplace=True), chunk).add_(x)
+        return lambda x, chunk: widen(F.elu(narrow(F.elu(x), chunk), inplace=True), chunk, x)

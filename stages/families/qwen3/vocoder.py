@@ -92,15 +92,14 @@ class QwenVocoder(StreamingVocoder):
         blocks: list[list[Layer]] = []
         for index, rate in enumerate(config.upsample_rates, 1):
             block = weights / f"decoder.{index}.block"
-            blocks.append([self.snake(block / 0, width), self._up(block / 1, width, width := width // 2, rate, 2)])
+            blocks.append([self._up(block / 1, width, width := width // 2, rate, 2, snake=block / 0)])
             blocks[-1] += [self._residual(block / unit, width, dilation) for unit, dilation in enumerate((1, 3, 9), 2)]
         last, long = len(config.upsample_rates) + 1, [layer for block in blocks[1:] for layer in block]
-        long.append(self.snake(weights / "decoder" / last, width))
-        long.append(self.convolution(weights / f"decoder.{last + 1}.conv", width, 1, 7))
+        long.append(self.convolution(weights / f"decoder.{last + 1}.conv", width, 1, 7, snake=weights / "decoder" / last))
         return layers + blocks[0] + self.in_tiles(long, math.prod(config.upsampling_ratios) * config.upsample_rates[0])
 
-    def _up(self, weights: Weights, inputs: int, outputs: int, rate: int, taps: int) -> Layer:
-        layer = self.transposed(weights / "conv", inputs, outputs, rate, taps)
+    def _up(self, weights: Weights, inputs: int, outputs: int, rate: int, taps: int, snake: Weights | None = None) -> Layer:
+        layer = self.transposed(weights / "conv", inputs, outputs, rate, taps, snake=snake)
         self.lead = (self.lead + self._is_omni * (taps - 1)) * rate  # Omni trims it on both sides
         return layer
 
@@ -118,10 +117,9 @@ class QwenVocoder(StreamingVocoder):
         return block
 
     def _residual(self, weights: Weights, width: int, dilation: int) -> Layer:
-        bend, bend_again = self.snake(weights / "act1", width), self.snake(weights / "act2", width)
-        convolve = self.convolution(weights / "conv1.conv", width, width, 7, dilation)
-        mix = self.convolution(weights / "conv2.conv", width, width, 1)
-        return lambda x, chunk: mix(bend_again(convolve(bend(x, chunk), chunk), chunk), chunk).add_(x)
+        convolve = self.convolution(weights / "conv1.conv", width, width, 7, dilation, snake=weights / "act1")
+        mix = self.convolution(weights / "conv2.conv", width, width, 1, snake=weights / "act2")
+        return lambda x, chunk: mix(convolve(x, chunk), chunk, x)
 
 
 def speech_tokenizer(weights: Weights) -> Weights:

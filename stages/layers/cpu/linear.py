@@ -1,0 +1,93 @@
+"""Linear layers and causal convolutions on quantised weights."""
+
+import math
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...errors import SetupError
+from . import products
+from .compiler import Compiled
+from .launch import Command, empty, launch
+from .maths import copy
+from .packing import pack
+from .rounding import PER_LINE, bytes_command, count_lines, int16_command
+from .vectors import LINE, Floats
+
+MOST_INPUTS = 1 << 17  # with more, a sum of int8 products could overflow
+_TASK_BYTES = 48 << 10  # of weights. Threads end a product within one task of each other.
+_BLOCK_BYTES = 256 << 10  # of levels, which stay in a core's cache while the panels pass
+_MOST_ROWS = 64  # of a block
+
+
+class _Product:
+    def __init__(self, weight: Tensor, bias: Tensor | None, bits: int, gated: bool = False, dilation: int = 1) -> None:
+        outputs, taps, self._inputs = weight.shape
+        if self._inputs > MOST_INPUTS:
+            raise SetupError(f"a layer has {self._inputs} inputs, and the CPU kernels take at most {MOST_INPUTS}")
+        self._bits, self._outputs = bits, outputs // 2 if gated else outputs
+        panels, self._sizes = pack(weight, bias, bits, gated)
+        (count, size), lines = panels.shape, count_lines(self._inputs, bits)
+        per_part, tiles = -(-_TASK_BYTES // size), max(1, min(_BLOCK_BYTES // (lines * LINE), _MOST_ROWS) // products.TILE_ROWS)
+        self._block, self._parts = tiles * products.TILE_ROWS, -(-count // per_part)
+        self._arguments: dict[str, Tensor | int | None] = dict(
+            panels=panels, size=size, count=count, per_part=per_part, lines=lines, bits=bits, gated=gated
+        )
+        self._arguments |= dict(taps=taps, dilation=dilation, width=self._outputs)
+
+    def _command(self, levels: Tensor, length: int, out: Tensor, residual: Tensor | None = None) -> Command:
+        arguments = self._arguments | dict(levels=levels, pitch=levels.stride(0), length=length, out=out, residual=residual)
+        rows = out.numel() // self._outputs
+        return Command(products.multiply, rows, self._block, self._parts, products.SCRATCH, arguments)
+
+
+class Linear(_Product):
+    """Weights of 4, 8 or 16 bits. If it is `gated`, it gives SiLU of its first half of outputs times the second."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, bits: int, gated: bool = False) -> None:
+        super().__init__(weight[:, None], bias, bits, gated)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        assert x.shape[-1] == self._inputs
+        rows, out = x.reshape(-1, self._inputs).float(), empty(*x.shape[:-1], self._outputs)
+        if self._bits == 16:
+            levels, rounding = int16_command(rows.contiguous()[None])
+        else:
+            levels, rounding = bytes_command(rows if rows.stride(1) == 1 else rows.contiguous(), self._sizes)
+        launch(rounding, self._command(levels, max(len(rows), 1), out))
+        return out
+
+
+@Compiled
+def _keep_tail(
+    stream: int, _end: int, _part: int, _scratch: Floats, x: Floats, new: int, tails: Floats, stride: int, kept: int
+) -> None:
+    """A stream's `kept` floats become the last of themselves and its `new` ones."""
+    tail, old = tails + stream * stride, max(kept - new, 0)
+    copy(tail + new, tail, old)
+    copy(x + ((stream + 1) * new - (kept - old)), tail + old, kept - old)
+
+
+class Convolution(_Product):
+    """In int16. Each column has its own scale, so the result does not depend on where a signal is cut into chunks."""
+
+    def __init__(self, weight: Tensor, bias: Tensor, dilation: int, snake: tuple[Tensor, Tensor] | None) -> None:
+        """`weight` is [outputs, taps, inputs]. With a `snake`, a frequency and a depth, that is applied to the input."""
+        super().__init__(weight, bias, 16, dilation=dilation)
+        padding = (0, -self._inputs % PER_LINE[16])
+        self._snake = (F.pad(snake[0] / math.pi, padding), F.pad(snake[1], padding)) if snake else None
+
+    def __call__(self, x: Tensor, tails: Tensor | None, residual: Tensor | None) -> Tensor:
+        """From [streams, time, inputs] to [streams, time, outputs], plus the residual.
+
+        `tails` is [streams, reach, inputs]: the columns before, which this moves on. With one tap there are none.
+        """
+        x, (streams, length, inputs) = x.float().contiguous(), x.shape
+        assert inputs == self._inputs
+        out, (levels, rounding) = empty(streams, length, self._outputs), int16_command(x, tails, self._snake)
+        commands = [rounding, self._command(levels, length, out, None if residual is None else residual.expand_as(out).contiguous())]
+        if tails is not None:
+            arguments = dict(x=x, new=length * inputs, tails=tails, stride=tails.stride(0), kept=tails[0].numel())
+            commands.append(Command(_keep_tail, streams, 1, 1, 0, arguments))
+        launch(*commands)
+        return out
