@@ -1,5 +1,6 @@
 """The paged KV cache for a quantised decoder on a CPU. All of the decoder's layers are one call of the CPU kernels."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from ..layers.cpu.attention import paged_attention
 from ..layers.cpu.launch import Program
+from ..layers.cpu.memory import aligned_bytes
 from ..layers.decoder import Decoder, stack_states
 from .paged_cache import PagedCache
 from .sequence import POSITION_STEP
@@ -21,6 +23,9 @@ class CpuPagedCache(PagedCache):
         super().__init__(decoder, blocks, slots, context)
         self._programs: LRUCache[tuple[int, ...], Program] = LRUCache(_MOST_PROGRAMS)
         self._programs[()] = self._capture(())
+
+    def _allocate(self, shape: tuple[int, ...]) -> Tensor:
+        return aligned_bytes(4 * math.prod(shape)).view(torch.float32).view(shape)
 
     def forward(
         self, x: Tensor, shape: int, layout: Sequence[Tensor], capture: Sequence[int], additions: Tensor | None = None

@@ -30,10 +30,13 @@ class KVCache(ABC):
         self._decoder, config = decoder, decoder.config
         self._position = (2 * config.num_key_value_heads, config.head_dim)
         shape = (config.num_hidden_layers, RESERVED + blocks, BLOCK, *self._position)
-        self._data = torch.empty(shape, dtype=decoder.dtype, device=decoder.device)
+        self._data = self._allocate(shape)
         self._windows = [config.window(layer) for layer in range(config.num_hidden_layers)]
         self._by_block = list(self._data)
         self._by_position = list(self._data.flatten(1, 2))
+
+    def _allocate(self, shape: tuple[int, ...]) -> Tensor:
+        return torch.empty(shape, dtype=self._decoder.dtype, device=self._decoder.device)
 
     @abstractmethod
     def clear(self, blocks: list[int]) -> None:

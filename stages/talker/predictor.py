@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..engine import sampler
+from ..engine.block_pool import BLOCK, blocks_for
 from ..layers.attention import attend
 from ..layers.config import DecoderConfig
 from ..layers.decoder import Attend, Decoder, Variant
@@ -38,7 +39,8 @@ class CodePredictor:
         """`embeddings` has a table for each codebook, at the talker's width, and `narrow` takes that to this decoder's.
         `heads` has a stored [codes, width] for each codebook but the first."""
         self.codebooks, self.vocabulary = len(embeddings), config.vocab_size
-        shape = (config.num_hidden_layers, max_batch, self.codebooks, 2 * config.num_key_value_heads, config.head_dim)
+        positions = blocks_for(self.codebooks) * BLOCK if weights.bits else self.codebooks
+        shape = (config.num_hidden_layers, max_batch, positions, 2 * config.num_key_value_heads, config.head_dim)
         cache = torch.empty(shape, dtype=weights.dtype, device=weights.device)
         parts = _passes(weights, config, variant, heads, cache), embeddings[1:-1], narrow
         self._predict = _as_one_call(*parts, max_batch, config.hidden_size) if weights.bits else _pass_by_pass(*parts)
@@ -73,7 +75,7 @@ def _passes(
     The first pass takes two positions of each row, and the others one. Their KV cache lasts for the frame.
     """
     decoder = Decoder(weights, config, variant)
-    most, codebooks = cache.shape[1:3]
+    most, codebooks = cache.shape[1], len(heads) + 1
     attention_for = _on_cpu_kernels if weights.bits else _on_triton if weights.triton else _on_torch
 
     def make_pass(group: int, span: slice) -> Kernel:
@@ -155,9 +157,10 @@ def _on_triton(cache: Tensor, span: slice) -> Attend:
 
 
 def _on_cpu_kernels(cache: Tensor, span: slice) -> Attend:
-    """Paged attention, where each row's frame is one block."""
+    """Paged attention, where each row's frame has blocks of its own."""
     from ..layers.cpu.attention import paged_attention
 
-    tables = torch.arange(cache.shape[1])[:, None]
+    blocks = cache.view(len(cache), -1, BLOCK, *cache.shape[3:])
+    tables = torch.arange(blocks.shape[1]).view(cache.shape[1], -1)
     lines = torch.tensor([(row, at + 1) for row in range(len(tables)) for at in range(span.start, span.stop)])
-    return lambda layer, *new: paged_attention(*new, cache[layer], tables, lines, 0)
+    return lambda layer, *new: paged_attention(*new, blocks[layer], tables, lines, 0)

@@ -1,7 +1,8 @@
 """Attention that reads the paged KV cache in place.
 
-A vector holds several queries of one KV head: the heads of its group, for neighbouring tokens. So each key is read once
-for all of them, no sum crosses lanes, and a token's result is the same whether it is decoded or prefilled.
+Within a block, each KV head has its values as [positions, dim], and then its keys as [dim, positions]. So a head's
+history is read in long runs, and no sum of a product crosses lanes. A tile is several queries of one KV head: the heads
+of its group, for neighbouring tokens. A token's result is the same whether it is decoded or prefilled.
 """
 
 import math
@@ -9,85 +10,94 @@ import math
 from torch import Tensor
 
 from .compiler import Compiled, inline
-from .launch import Command, by_rows, empty, launch
-from .maths import copy, exp
+from .launch import Arguments, Command, empty, launch
+from .maths import copy, exp, load_some, store_some
 from .vectors import (
     LANES,
-    VECTOR,
     Floats,
     Longs,
-    add_rows,
+    Vectors,
+    add_lanes,
     if_less,
-    largest_row,
+    lane_numbers,
+    largest_lane,
     load,
+    load_like,
     prefetch,
     splats,
     store,
     zeros,
 )
 
-_KEYS = 8  # that are scored together
-_HIDDEN = -1e30  # the score of a key that a query may not see
-
-
-@inline
-def _position(cache: Floats, table: Longs, block: int, stride: int, at: int) -> Floats:
-    return cache + (table[at // block] * block + at % block) * stride
+BLOCK = 16  # positions
+_TILE = 8  # queries
+_TOKENS = 8  # of a task
 
 
 @Compiled
 def _store(
     first: int,
     end: int,
-    _: int,
-    __: Floats,
+    kv_head: int,
+    _: Floats,
     new: Floats,
     new_stride: int,
     cache: Floats,
-    block: int,
-    stride: int,
+    kv_heads: int,
+    dim: int,
     tables: Longs,
     table_width: int,
     lines: Longs,
     line_width: int,
 ) -> None:
     for token in range(first, end):
-        table, length = tables + lines[token * line_width] * table_width, lines[token * line_width + 1]
-        copy(new + token * new_stride, _position(cache, table, block, stride, length - 1), stride)
+        table, at = tables + lines[token * line_width] * table_width, lines[token * line_width + 1] - 1
+        key, place = new + (token * new_stride + kv_head * dim), at % BLOCK
+        values = cache + (table[at // BLOCK] * kv_heads + kv_head) * 2 * BLOCK * dim
+        copy(key + kv_heads * dim, values + place * dim, dim)
+        for d in range(dim):
+            values[(dim + d) * BLOCK + place] = key[d]
 
 
 @inline
-def _mix(queries: Floats, mixed: Floats, ends: Floats, head: Floats, table: Longs, block: int, stride: int, dim: int, start: int, end: int, window: int) -> None:
-    """Softmax as it goes, over the keys from `start` to `end`. `queries` and `mixed` are [dim, lanes].
+def _score(zero: Vectors, queries: Floats, count: int, dim: int, keys: Floats, ahead: Floats, scores: Floats) -> None:
+    """One block's scores, as [vectors of positions, tile, lanes]."""
+    for start in range(0, BLOCK, LANES):
+        total = zero
+        for d in range(dim):
+            prefetch(ahead + (start * dim + d * LANES))
+            total += splats(zero, queries + d, dim, count) * load(keys + (d * BLOCK + start))
+        store(scores + start * _TILE, total)
 
-    `ends` has each query's length of history, and then the numbers up to `_KEYS`.
-    """
-    zero, best, total = zeros(_KEYS, 1), zeros(1, 1) + _HIDDEN, zeros(1, 1)
-    steps, oldest = splats(zero, ends + LANES, 1, _KEYS), load(ends) - float(window or end)
-    at = start - start % block % _KEYS
-    following = _position(head, table, block, stride, at)
-    while at < end:
-        keys, count = following, min(_KEYS, block - at % block, end - at)
-        values, following = keys + stride // 2, _position(head, table, block, stride, min(at + count, end - 1))
-        scores = zero
-        for d in range(dim):
-            prefetch(values + ((d & 7) * stride + (d & -16)))
-            scores += splats(zero, keys + d, stride, count) * load(queries + d * LANES)
-        places = if_less(steps, float(count), steps + float(at), -math.inf)
-        seen = if_less(places, oldest, 0.0, if_less(places, load(ends), 1.0, 0.0))
-        scores = if_less(0.0, seen, scores, _HIDDEN)
-        largest = largest_row(scores)
-        largest = if_less(best, largest, largest, best)
-        shares, fade = exp(scores - largest) * seen, exp(best - largest)
-        best, total = largest, add_rows(total * fade, shares)
-        for d in range(dim):
-            prefetch(following + ((d & 7) * stride + (d & -16)))
-            own = mixed + d * LANES
-            store(own, add_rows(load(own) * fade, shares * splats(zero, values + d, stride, count)))
-        at += count
-    inverse = 1.0 / total
-    for d in range(dim):
-        store(mixed + d * LANES, load(mixed + d * LANES) * inverse)
+
+@inline
+def _softmax(scores: Floats, start: int, end: int, oldest: int, length: int) -> float:
+    """Turns one query's scores into shares, which are 0 outside `oldest` to `length`. Returns their sum."""
+    largest, total = zeros(1, 1) - math.inf, zeros(1, 1)
+    for at in range(start, end, LANES):
+        own = if_less(lane_numbers(), float(length - at), load(scores + at * _TILE), -math.inf)
+        own = if_less(lane_numbers(), float(oldest - at), -math.inf, own)
+        store(scores + at * _TILE, own)
+        largest = if_less(own, largest, largest, own)
+    best = largest_lane(largest)
+    for at in range(start, end, LANES):
+        gaps = load(scores + at * _TILE) - best
+        shares = if_less(gaps, -60.0, 0.0, exp(gaps))
+        store(scores + at * _TILE, shares)
+        total += shares
+    return float(add_lanes(total))
+
+
+@inline
+def _mix(zero: Vectors, shares: Floats, count: int, dim: int, values: Floats, known: int, ahead: Floats, mixed: Floats) -> None:
+    """Adds a block's first `known` values to `mixed`, which is [vectors of dim, tile, lanes]."""
+    for d in range(0, dim, LANES):
+        total = load_like(zero, mixed + d * _TILE)
+        for at in range(known):
+            prefetch(ahead + (d * BLOCK + at * LANES))
+            own = splats(zero, shares + ((at & -LANES) * _TILE + (at & LANES - 1)), LANES, count)
+            total += own * load(values + (at * dim + d))
+        store(mixed + d * _TILE, total)
 
 
 @Compiled
@@ -98,42 +108,59 @@ def _attend(
     scratch: Floats,
     queries: Floats,
     query_stride: int,
-    heads: int,
     group: int,
-    dim: int,
     window: int,
     out: Floats,
     cache: Floats,
-    block: int,
-    stride: int,
+    kv_heads: int,
+    dim: int,
     tables: Longs,
     table_width: int,
     lines: Longs,
     line_width: int,
 ) -> None:
-    turned, mixed, ends = scratch, scratch + dim * LANES, scratch + 2 * dim * LANES
-    factor = 1 / math.sqrt(dim)
-    for step in range(_KEYS):
-        ends[LANES + step] = step
+    padded, half = (dim + LANES - 1) & -LANES, BLOCK * dim
+    scaled, mixed, sums = scratch, scratch + _TILE * padded, scratch + 2 * _TILE * padded
+    scores, head, pitch = sums + LANES, cache + kv_head * 2 * half, kv_heads * 2 * half
     query = first * group  # counts the heads of the group, for each token
     while query < end * group:
         row, count, shortest, longest = lines[query // group * line_width], 0, 1 << 62, 0
-        for d in range(2 * dim + 1):
-            store(scratch + d * LANES, zeros(1, 1))
-        while count < min(LANES, end * group - query) and lines[(query + count) // group * line_width] == row:
-            token, head = divmod(query + count, group)
-            length, source = lines[token * line_width + 1], queries + (token * query_stride + (kv_head * group + head) * dim)
-            ends[count], shortest, longest = length, min(shortest, length), max(longest, length)
-            for d in range(dim):
-                turned[d * LANES + count] = source[d] * factor
-            count += 1
-        start = max(shortest - window, 0) if window else 0
-        _mix(turned, mixed, ends, cache + kv_head * dim, tables + row * table_width, block, stride, dim, start, longest, window)
-        for lane in range(count):
-            token, head = divmod(query + lane, group)
-            target = out + (token * heads + kv_head * group + head) * dim
-            for d in range(dim):
-                target[d] = mixed[d * LANES + lane]
+        while count < min(_TILE, end * group - query) and lines[(query + count) // group * line_width] == row:
+            token, member = divmod(query + count, group)
+            length = lines[token * line_width + 1]
+            source = queries + (token * query_stride + (kv_head * group + member) * dim)
+            for d in range(0, dim, LANES):
+                store_some(scaled + (count * dim + d), load_some(source + d, dim - d) * (1 / math.sqrt(dim)), dim - d)
+            count, shortest, longest = count + 1, min(shortest, length), max(longest, length)
+        table, blocks = tables + row * table_width, (longest + BLOCK - 1) // BLOCK
+        oldest = max(shortest - window, 0) // BLOCK if window else 0
+
+        for block in range(oldest, blocks):
+            keys, own = head + (table[block] * pitch + half), scores + block * BLOCK * _TILE
+            ahead = head + (table[block + 1] * pitch + half if block + 1 < blocks else table[oldest] * pitch)
+            if count > 4:
+                _score(zeros(_TILE, 1), scaled, count, dim, keys, ahead, own)
+            else:
+                _score(zeros(4, 1), scaled, count, dim, keys, ahead, own)
+        for index in range(count):
+            length = lines[(query + index) // group * line_width + 1]
+            sums[index] = _softmax(scores + index * LANES, oldest * BLOCK, longest, length - (window or length), length)
+        for d in range(0, dim, LANES):
+            store(mixed + d * _TILE, zeros(_TILE, 1))
+        following = tables + lines[min((query + count) // group, end - 1) * line_width] * table_width
+        for block in range(oldest, blocks):
+            values, own = head + table[block] * pitch, scores + block * BLOCK * _TILE
+            ahead = head + (table[block + 1] * pitch if block + 1 < blocks else following[0] * pitch + half)
+            if count > 4:
+                _mix(zeros(_TILE, 1), own, count, dim, values, min(BLOCK, longest - block * BLOCK), ahead, mixed)
+            else:
+                _mix(zeros(4, 1), own, count, dim, values, min(BLOCK, longest - block * BLOCK), ahead, mixed)
+
+        for index in range(count):
+            token, member = divmod(query + index, group)
+            target = out + ((token * kv_heads + kv_head) * group + member) * dim
+            for d in range(0, dim, LANES):
+                store_some(target + d, load(mixed + (d * _TILE + index * LANES)) * (1 / sums[index]), dim - d)
         query += count
 
 
@@ -142,16 +169,18 @@ def paged_attention(
 ) -> Tensor:
     """Stores each token's keys and values, and attends from [tokens, heads, dim] to [tokens, heads * dim].
 
-    `cache` is [blocks, positions, 2 * kv_heads, dim]. `lines` has each token's row of `tables`, and the length of its
-    history, itself included. A token sees its last `window` positions, or with 0 all.
+    `cache` has the size of [blocks, 16, 2 * kv_heads, dim], in an order of this module's own. `lines` has each token's
+    row of `tables`, and the length of its history, itself included. A token sees its last `window` positions, or with 0
+    all of them.
     """
-    (tokens, heads, dim), kv_heads, stride = queries.shape, cache.shape[2] // 2, cache.stride(1)
-    places: dict[str, Tensor | int | None] = dict(cache=cache, block=cache.shape[1], stride=stride, tables=tables)
-    places |= dict(table_width=tables.stride(0), lines=lines, line_width=lines.stride(0))
-    out = empty(tokens, heads * dim)
-    arguments = places | dict(queries=queries, query_stride=queries.stride(0), heads=heads, group=heads // kv_heads, dim=dim, window=window, out=out)
+    (tokens, heads, dim), kv_heads = queries.shape, cache.shape[2] // 2
+    assert cache.shape[1] == BLOCK
+    out, scratch = empty(tokens, heads * dim), 4 * _TILE * (2 * dim + 3 * LANES + tables.shape[1] * BLOCK)
+    places: Arguments = dict(cache=cache, kv_heads=kv_heads, dim=dim, tables=tables, table_width=tables.stride(0))
+    places |= dict(lines=lines, line_width=lines.stride(0))
+    own: Arguments = dict(queries=queries, query_stride=queries.stride(0), group=heads // kv_heads, window=window, out=out)
     launch(
-        by_rows(_store, tokens, stride, new=keys_values, new_stride=keys_values.stride(0), **places),
-        Command(_attend, tokens, LANES, kv_heads, (2 * dim + 2) * VECTOR, arguments),
+        Command(_store, tokens, _TOKENS, kv_heads, 0, places | dict(new=keys_values, new_stride=keys_values.stride(0))),
+        Command(_attend, tokens, _TOKENS, kv_heads, scratch, places | own),
     )
     return out

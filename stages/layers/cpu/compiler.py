@@ -28,11 +28,12 @@ class Compiled:
     """A function with C's calling convention. Each parameter is annotated as an `int` or as a pointer."""
 
     def __init__(self, function: Callable[..., None]) -> None:
-        self._function, self.parameters = function, inspect.signature(function).parameters
+        self._function, self._parameters = function, inspect.signature(function).parameters
+        self.places = {name: place for place, name in enumerate(self._parameters)}
 
     @cached_property
     def address(self) -> int:
-        notes = [parameter.annotation for parameter in self.parameters.values()]
+        notes = [parameter.annotation for parameter in self._parameters.values()]
         signature = numba.void(*(numba.int64 if note is int else note.__metadata__[0] for note in notes))
         folder, usual = _cache_folder(), numba.config.CACHE_DIR
         numba.config.CACHE_DIR = str(folder)  # Numba has no setting for one function

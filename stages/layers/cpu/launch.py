@@ -20,6 +20,8 @@ from .compiler import Compiled
 
 _TASK_ELEMENTS = 4096  # of a task that only passes over its rows
 
+Arguments = dict[str, Tensor | int | None]
+
 
 @dataclass
 class Command:
@@ -30,12 +32,15 @@ class Command:
     block: int
     parts: int
     scratch: int  # bytes
-    arguments: dict[str, Tensor | int | None]  # by name. One that is left out is zero, or null.
+    arguments: Arguments  # by name. One that is left out is zero, or null.
 
     def words(self) -> list[int]:
-        given = map(self.arguments.get, list(self.kernel.parameters)[threads.TASK :])
-        words = [value.data_ptr() if isinstance(value, Tensor) else value or 0 for value in given]
-        return [self.kernel.address, self.rows, self.block, self.parts, *words, *[0] * (threads.ARGUMENTS - len(words))]
+        words = [self.kernel.address, self.rows, self.block, self.parts] + [0] * threads.ARGUMENTS
+        places = self.kernel.places  # a kernel's first parameters are as many as the words of a command's head
+        for name, value in self.arguments.items():
+            if value is not None:
+                words[places[name]] = value if isinstance(value, int) else value.data_ptr()
+        return words
 
 
 def by_rows(kernel: Compiled, rows: int, width: int, /, **arguments: Tensor | int | None) -> Command:

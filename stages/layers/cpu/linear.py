@@ -8,7 +8,7 @@ from torch import Tensor
 from ...errors import SetupError
 from . import products
 from .compiler import Compiled
-from .launch import Command, empty, launch
+from .launch import Arguments, Command, empty, launch
 from .maths import copy
 from .packing import pack
 from .rounding import PER_LINE, bytes_command, count_lines, int16_command
@@ -30,7 +30,7 @@ class _Product:
         (count, size), lines = panels.shape, count_lines(self._inputs, bits)
         per_part, tiles = -(-_TASK_BYTES // size), max(1, min(_BLOCK_BYTES // (lines * LINE), _MOST_ROWS) // products.TILE_ROWS)
         self._block, self._parts = tiles * products.TILE_ROWS, -(-count // per_part)
-        self._arguments: dict[str, Tensor | int | None] = dict(
+        self._arguments: Arguments = dict(
             panels=panels, size=size, count=count, per_part=per_part, lines=lines, bits=bits, gated=gated
         )
         self._arguments |= dict(taps=taps, dilation=dilation, width=self._outputs)

@@ -11,47 +11,26 @@ A panel has two vectors of outputs. It holds their biases, and then:
 A step is each output's weights for one word of inputs.
 """
 
-import weakref
-from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from .instruction_sets import TARGET
 from .launch import launch
+from .memory import slabs
 from .products import PANEL
 from .rounding import GROUP, bytes_command, int16_command
 from .vectors import LANES, LINE
 
 _PART_ELEMENTS = 1 << 19  # packed at a time, which stays in the CPU's cache
 _REACHES = (-7.0, -7.5, -8.0, -8.5)  # the level of a group's extreme. Clipping it makes the steps finer for the rest.
-_SLAB_BYTES = 64 << 20
 
 
 class Packed(NamedTuple):
     panels: Tensor  # [panels, bytes]
     sizes: Tensor | None  # for int4: what the inputs are multiplied by
-
-
-class _Slabs:
-    """Memory for panels, side by side in large arrays. NumPy asks for huge pages for those, which read faster."""
-
-    def __init__(self) -> None:
-        self._slab: Callable[[], np.ndarray | None] = lambda: None
-        self._used = 0
-
-    def take(self, size: int) -> Tensor:
-        if (slab := self._slab()) is None or self._used + size > len(slab):
-            slab = np.empty(max(size + LINE, _SLAB_BYTES), np.uint8)
-            self._slab, self._used = weakref.ref(slab), -slab.ctypes.data % LINE
-        self._used += size + -size % LINE
-        return torch.from_numpy(slab[self._used - size - -size % LINE :][:size])
-
-
-_slabs = _Slabs()
 
 
 def pack(weight: Tensor, bias: Tensor | None, bits: int, gated: bool) -> Packed:
@@ -69,7 +48,7 @@ def pack(weight: Tensor, bias: Tensor | None, bits: int, gated: bool) -> Packed:
         body = _int4(part[:, 0], sizes) if sizes is not None else _int8(part[:, 0]) if bits == 8 else _int16(part)
         pieces = [piece.reshape(len(rows) // PANEL, -1).view(torch.uint8) for piece in (biases, *body)]
         if panels is None:
-            panels = _slabs.take(len(order) * sum(piece.shape[1] for piece in pieces)).view(len(order), -1)
+            panels = slabs.take(len(order) * sum(piece.shape[1] for piece in pieces)).view(len(order), -1)
         torch.cat(pieces, 1, out=panels[start : start + step])
     assert panels is not None
     return Packed(panels, sizes)

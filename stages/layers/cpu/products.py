@@ -35,7 +35,7 @@ TILE_ROWS = TARGET.tile_rows
 PANEL = 2 * LANES  # outputs
 SCRATCH = TILE_ROWS * 2 * VECTOR
 _STEP = 2 * VECTOR  # the bytes of weights that meet one word of inputs
-_AHEAD = 2048  # bytes from a read of weights to its prefetch
+_AHEAD = 8192  # bytes from a read of weights to its prefetch
 
 
 @inline

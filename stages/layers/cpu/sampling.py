@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .compiler import Compiled, inline
-from .launch import Command, empty, launch
+from .launch import Arguments, Command, empty, launch
 from .maths import copy, exp
 from .rounding import constant
 from .vectors import LANES, Floats, Longs, add_lanes, if_less, largest_lane, load, store, zeros
@@ -86,7 +86,7 @@ def _draw(
 def draw_ids(logits: Tensor, settings: Tensor, keys: Tensor, draw: int, greedy_below: float) -> Tensor:
     """Every id that ties with the last one of a top-k or a top-p is kept."""
     (rows, vocabulary), out = logits.shape, empty(len(logits), dtype=torch.int64)
-    arguments: dict[str, Tensor | int | None] = dict(logits=logits.contiguous(), vocabulary=vocabulary, out=out, draw=draw)
+    arguments: Arguments = dict(logits=logits.contiguous(), vocabulary=vocabulary, out=out, draw=draw)
     arguments |= dict(settings=settings, stride=settings.stride(0), keys=keys.contiguous(), greedy_below=constant(greedy_below))
     launch(Command(_draw, rows, 1, 1, 8 * (vocabulary + LANES), arguments))
     return out

@@ -22,7 +22,7 @@ from .vectors import LINE, Longs
 
 # A command is a line of int64: the kernel's address, its rows, the rows and the count of parts that make a task's block,
 # and then its own arguments. The kernel takes (first row, end row, part, scratch, *arguments).
-HEAD, TASK, ARGUMENTS = 4, 4, 16
+HEAD, ARGUMENTS = 4, 16
 _WIDTH = HEAD + ARGUMENTS
 
 # A run's shared state is cache lines of int64: the settings, two counters, and each thread's next task.

@@ -6,7 +6,7 @@ each of `LANES` floats. Arithmetic broadcasts grids and floats as NumPy does. In
 
 import operator
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import partial
 from typing import Annotated, Any
 
 import numpy as np
@@ -174,22 +174,12 @@ def power_of_two(builder: Builder, x: Any) -> Any:
     return _each(builder, lambda v: builder.shl(builder.add(builder.bitcast(v, _INTS), _ints(127)), _ints(23)), x)
 
 
-@primitive(_ONE)
-def add_rows(builder: Builder, total: Any, column: Any) -> Value:
-    """`total` plus each row of a column, in order."""
-    return reduce(partial(builder.fadd, flags=["contract"]), column.flat, total.item())
-
-
-def _larger(builder: Builder, a: Value, b: Value) -> Value:
-    return builder.select(builder.fcmp_ordered(">", a, b), a, b)
-
-
-@primitive(_ONE)
-def largest_row(builder: Builder, column: Any) -> Value:
-    return reduce(partial(_larger, builder), column.flat)
-
-
 # Across lanes
+
+
+@primitive(_ONE)
+def lane_numbers(builder: Builder) -> Value:
+    return REGISTER([float(lane) for lane in range(LANES)])
 
 
 def _swapped(builder: Builder, register: Value, distance: int) -> Value:
@@ -212,7 +202,7 @@ def add_lanes(builder: Builder, x: Any) -> Value:
 
 @primitive(types.float32)
 def largest_lane(builder: Builder, x: Any) -> Value:
-    return _fold(builder, partial(_larger, builder), x.item())
+    return _fold(builder, lambda a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b), x.item())
 
 
 @primitive(_ONE)
