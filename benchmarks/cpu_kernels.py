@@ -59,13 +59,13 @@ def best(work: Callable[[], object], repeat: int = 9) -> float:
 def bandwidth() -> float:
     """Bytes a second that all the cores read from memory."""
     data = torch.from_numpy(np.ones(1 << 28, np.float32))  # NumPy's arrays get huge pages
-    return data.nbytes / best(partial(launch, Command(_read, data.nbytes, 1 << 20, 1, 256, {"data": data})))
+    return data.nbytes / best(partial(launch, Command(_read, data.nbytes, 1 << 20, scratch=256).bind(data=data)))
 
 
 def peak(bits: int) -> float:
     """Multiply-adds a second."""
     data, tasks = torch.randint(-9, 9, (4096,), dtype=torch.int8), 8 * torch.get_num_threads()
-    seconds = best(partial(launch, Command(_multiply, tasks, 1, 1, 4096, {"data": data, "bits": bits})))
+    seconds = best(partial(launch, Command(_multiply, tasks, 1, scratch=4096).bind(data=data, bits=bits)))
     return tasks * STEPS * ROWS * 2 * v.LANES * (32 // bits) / seconds
 
 
@@ -96,7 +96,13 @@ def main() -> None:
     for name, bits, size, layers, batches in (("Predictor", 4, 9 / 16, 5, (1, 8)), ("Talker", 8, 1, 28, (1, 8, 256))):
         count = layers * sum(outputs * inputs for outputs, inputs in LAYER)
         for rows in batches:
-            report(f"{name}, int{bits}, {rows} rows", decoder_products(bits, layers, rows), count * size, count * rows, bits)
+            report(
+                f"{name}, int{bits}, {rows} rows",
+                decoder_products(bits, layers, rows),
+                count * size,
+                count * rows,
+                bits,
+            )
     for width, columns in ((768, 256), (384, 320), (192, 1280), (96, 3840)):
         convolve = Convolution(weight := torch.randn(width, 7, width), torch.zeros(width), 3, (torch.ones(width),) * 2)
         seconds = best(partial(convolve, torch.randn(1, columns, width), torch.zeros(1, 18, width), None))

@@ -21,7 +21,7 @@ LIMIT = 1.3
 MIB = 1 << 20
 STAGES = {"qwen3_omni_moe": ["thinker", "talker", "codec"], "qwen3_tts": ["talker", "codec"]}
 # Bytes for each weight. One of 4 bits has its share of its group's scale.
-SIZES = {"float32": 4, "bfloat16": 2, "int8": 1, "int4": 0.5 + 4 / 32}
+SIZES = {"float32": 4, "bfloat16": 2, "int8": 1, "int4": 0.5 + 2 / 32}
 ROUNDED = ("int8", "int4")
 
 

@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from omni_orchestrate.stages.engine.block_pool import RESERVED, blocks_for
-from omni_orchestrate.stages.engine.kv_cache import GatheredCache
+from omni_orchestrate.stages.engine.cpu_cache import CpuPagedCache
 from omni_orchestrate.stages.engine.sequence import Row
 from omni_orchestrate.stages.loading.checkpoint import Checkpoint, Weights
 from omni_orchestrate.stages.options import EngineOptions
@@ -23,8 +23,9 @@ MOST_KL, MOST_PERPLEXITY = 0.01, 1.12  # of int8, and of int4
 
 
 def our_logits(model: ThinkerModel, ids: torch.Tensor) -> torch.Tensor:
-    sequence, cache = model.example(WINDOW), GatheredCache(model.decoder, blocks_for(WINDOW), 1, WINDOW)
+    sequence, cache = model.example(WINDOW), CpuPagedCache(model.decoder, blocks_for(WINDOW), 1, WINDOW)
     sequence.block_table = [RESERVED + block for block in range(blocks_for(WINDOW))]
+    sequence.slot = 0
     shape, layout = cache.describe([Row(sequence, WINDOW, 0, WINDOW)], decode_step=False)
     return model._head(cache.forward(model._embedding(ids), shape, layout, ())[0])
 

@@ -84,7 +84,7 @@ def bandwidth() -> float:
 
 def frame_bytes(folder: str, talker: str, predictor: str) -> float:
     """Of the layers' weights that one frame reads, scales included. Heads, the KV cache and the codec are left out."""
-    checkpoint, sizes = Checkpoint(folder), {"none": 2, "int8": 1, "int4": 0.5 + 4 / 32}
+    checkpoint, sizes = Checkpoint(folder), {"none": 2, "int8": 1, "int4": 0.5 + 2 / 32}
     parts = {"talker.model.layers": sizes[talker], "talker.code_predictor.model.layers": 15 * sizes[predictor]}
     names = [(name, size) for name in checkpoint.files for part, size in parts.items() if name.startswith(part)]
     return sum(checkpoint.read(name).numel() * size for name, size in names)

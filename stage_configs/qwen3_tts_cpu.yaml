@@ -16,7 +16,7 @@ stages:
     dtype: fastest
     pad_batches: false
     params:
-      chunk_frames: 8  # each chunk reads all of the codec's weights, so `auto` would spend the slack on small ones
+      chunk_frames: auto  # the first frame leaves alone, and chunks grow as the stream's slack does
 outputs:
   codes: talker.frames
   audio: codec.audio

@@ -219,7 +219,9 @@ class StreamingVocoder(ABC):
         self._size = end = start + keep * math.prod(shape)
         return lambda chunk: chunk.memory[:, start:end].view(-1, keep, *shape)
 
-    def _taps(self, weights: Weights, weight: Tensor, bias: Tensor, dilation: int, snake: Weights | None) -> Convolution:
+    def _taps(
+        self, weights: Weights, weight: Tensor, bias: Tensor, dilation: int, snake: Weights | None
+    ) -> Convolution:
         """`weight` is [outputs, taps, inputs], oldest tap first."""
         if weights.bits:
             return self._fused_taps(weight, bias, dilation, snake)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..layers.decoder import Decoder
 from ..options import EngineOptions
-from .kv_cache import GatheredCache
+from .kv_cache import GatheredCache, KVCache
 from .model import Model
 from .paged_cache import PagedCache
 from .replay import Replay
@@ -38,7 +38,7 @@ class ModelRunner(Generic[S]):
     def __init__(self, model: Model[S], options: EngineOptions, blocks: int, context: int) -> None:
         self._model, self._options, decoder = model, options, model.decoder
         self._device, self._row = decoder.device, torch.zeros(decoder.config.hidden_size, dtype=decoder.dtype)
-        self.kv_cache = _cache_kind(decoder)(decoder, blocks, options.max_batch, context)
+        self.kv_cache: KVCache = _cache_kind(decoder)(decoder, blocks, options.max_batch, context)
         self._decode = Replay(self._decode_step, [*model.padding, *self.kv_cache.padding], self._device, options)
         self._sample = Replay(self._sample_step, [self._row, *model.padding], self._device, options)
         self._forward: Replay | None = None

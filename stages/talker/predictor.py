@@ -118,7 +118,9 @@ def _as_one_call(
     inputs = [Embedding(table.table if narrow is _unchanged else narrow(table.table.float())) for table in tables]
 
     def frame(keys: Tensor, settings: Tensor, x: Tensor) -> list[Tensor]:
-        return _predict(passes, inputs, lambda logits, draw: draw_ids(logits, settings, keys, draw, sampler.GREEDY_BELOW), x)
+        return _predict(
+            passes, inputs, lambda logits, draw: draw_ids(logits, settings, keys, draw, sampler.GREEDY_BELOW), x
+        )
 
     program = Program(frame, torch.empty(most, dtype=torch.int64), torch.empty(most, 4), torch.empty(2 * most, width))
     return lambda x, _, settings, keys: program(keys, settings, x)
@@ -163,4 +165,4 @@ def _on_cpu_kernels(cache: Tensor, span: slice) -> Attend:
     blocks = cache.view(len(cache), -1, BLOCK, *cache.shape[3:])
     tables = torch.arange(blocks.shape[1]).view(cache.shape[1], -1)
     lines = torch.tensor([(row, at + 1) for row in range(len(tables)) for at in range(span.start, span.stop)])
-    return lambda layer, *new: paged_attention(*new, blocks[layer], tables, lines, 0)
+    return lambda layer, queries, new: paged_attention(queries, new, blocks[layer], tables, lines, 0)

@@ -26,7 +26,7 @@ class MimiVocoder(StreamingVocoder):
         self.codebooks, self.codebook_size = self.codebooks or config.num_quantizers, config.codebook_size
         self.sample_rate, self.frame_seconds = config.sampling_rate, config.frame_samples / config.sampling_rate
         own, width = weights / "decoder.layers", config.num_filters << len(config.upsampling_ratios)
-        layers = [self.convolution(own / "0.conv", config.hidden_size, width, config.kernel_size)]
+        layers: list[Layer] = [self.convolution(own / "0.conv", config.hidden_size, width, config.kernel_size)]
         for stride in config.upsampling_ratios:
             index = len(layers)
             widen = self.transposed(own / f"{index + 1}.conv", width, width := width // 2, stride, 2)

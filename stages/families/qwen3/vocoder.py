@@ -95,10 +95,14 @@ class QwenVocoder(StreamingVocoder):
             blocks.append([self._up(block / 1, width, width := width // 2, rate, 2, snake=block / 0)])
             blocks[-1] += [self._residual(block / unit, width, dilation) for unit, dilation in enumerate((1, 3, 9), 2)]
         last, long = len(config.upsample_rates) + 1, [layer for block in blocks[1:] for layer in block]
-        long.append(self.convolution(weights / f"decoder.{last + 1}.conv", width, 1, 7, snake=weights / "decoder" / last))
+        long.append(
+            self.convolution(weights / f"decoder.{last + 1}.conv", width, 1, 7, snake=weights / "decoder" / last)
+        )
         return layers + blocks[0] + self.in_tiles(long, math.prod(config.upsampling_ratios) * config.upsample_rates[0])
 
-    def _up(self, weights: Weights, inputs: int, outputs: int, rate: int, taps: int, snake: Weights | None = None) -> Layer:
+    def _up(
+        self, weights: Weights, inputs: int, outputs: int, rate: int, taps: int, snake: Weights | None = None
+    ) -> Layer:
         layer = self.transposed(weights / "conv", inputs, outputs, rate, taps, snake=snake)
         self.lead = (self.lead + self._is_omni * (taps - 1)) * rate  # Omni trims it on both sides
         return layer

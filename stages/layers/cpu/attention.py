@@ -10,7 +10,7 @@ import math
 from torch import Tensor
 
 from .compiler import Compiled, inline
-from .launch import Arguments, Command, empty, launch
+from .launch import Command, empty, launch
 from .maths import copy, exp, load_some, store_some
 from .vectors import (
     LANES,
@@ -89,7 +89,9 @@ def _softmax(scores: Floats, start: int, end: int, oldest: int, length: int) -> 
 
 
 @inline
-def _mix(zero: Vectors, shares: Floats, count: int, dim: int, values: Floats, known: int, ahead: Floats, mixed: Floats) -> None:
+def _mix(
+    zero: Vectors, shares: Floats, count: int, dim: int, values: Floats, known: int, ahead: Floats, mixed: Floats
+) -> None:
     """Adds a block's first `known` values to `mixed`, which is [vectors of dim, tile, lanes]."""
     for d in range(0, dim, LANES):
         total = load_like(zero, mixed + d * _TILE)
@@ -176,11 +178,11 @@ def paged_attention(
     (tokens, heads, dim), kv_heads = queries.shape, cache.shape[2] // 2
     assert cache.shape[1] == BLOCK
     out, scratch = empty(tokens, heads * dim), 4 * _TILE * (2 * dim + 3 * LANES + tables.shape[1] * BLOCK)
-    places: Arguments = dict(cache=cache, kv_heads=kv_heads, dim=dim, tables=tables, table_width=tables.stride(0))
-    places |= dict(lines=lines, line_width=lines.stride(0))
-    own: Arguments = dict(queries=queries, query_stride=queries.stride(0), group=heads // kv_heads, window=window, out=out)
-    launch(
-        Command(_store, tokens, _TOKENS, kv_heads, 0, places | dict(new=keys_values, new_stride=keys_values.stride(0))),
-        Command(_attend, tokens, _TOKENS, kv_heads, scratch, places | own),
-    )
+    storing = Command(_store, tokens, _TOKENS, kv_heads).bind(new=keys_values, new_stride=keys_values.stride(0))
+    attending = Command(_attend, tokens, _TOKENS, kv_heads, scratch).bind(window=window, out=out)
+    attending.bind(queries=queries, query_stride=queries.stride(0), group=heads // kv_heads)
+    for command in (storing, attending):
+        command.bind(cache=cache, kv_heads=kv_heads, dim=dim, tables=tables, table_width=tables.stride(0))
+        command.bind(lines=lines, line_width=lines.stride(0))
+    launch(storing, attending)
     return out

@@ -4,13 +4,16 @@ A vector has a 32-bit lane for each of several outputs, so no sum crosses lanes.
 inputs (four bytes, or two 16-bit levels) with each output's word of weights, and adds the products to its lane.
 """
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import numba
 from llvmlite import binding, ir
 from numba.core import cgutils
+from numba.core.codegen import get_host_cpu_features
+from numpy._core._multiarray_umath import __cpu_features__
 
-Builder = Value = Any  # llvmlite's
+Builder: TypeAlias = ir.IRBuilder
+Value: TypeAlias = ir.Value
 I8, I16, I32 = ir.IntType(8), ir.IntType(16), ir.IntType(32)
 
 
@@ -29,7 +32,9 @@ def splat(builder: Builder, scalar: Value, lanes: int) -> Value:
 
 
 def _as(builder: Builder, element: Any, vector: Value) -> Value:
-    return builder.bitcast(vector, ir.VectorType(element, vector.type.count * vector.type.element.width // element.width))
+    return builder.bitcast(
+        vector, ir.VectorType(element, vector.type.count * vector.type.element.width // element.width)
+    )
 
 
 class Portable:
@@ -51,7 +56,9 @@ class Portable:
 
     def dot_int8(self, builder: Builder, sums: Value, weights: Value, word: Value) -> Value:
         wide = ir.VectorType(I16, 4 * self.lanes)
-        factors = (builder.sext(_as(builder, I8, vector), wide) for vector in (weights, splat(builder, word, self.lanes)))
+        factors = (
+            builder.sext(_as(builder, I8, vector), wide) for vector in (weights, splat(builder, word, self.lanes))
+        )
         products = builder.mul(*factors)
         for byte in range(4):
             column = shuffle(builder, products, range(byte, 4 * self.lanes, 4))
@@ -67,11 +74,15 @@ class Portable:
 
 
 class ArmDotProduct(Portable):
+    # As assembly, since LLVM knows of this extension only on the CPUs that it knows by name.
+    _SDOT = ".arch_extension dotprod\nsdot $0.4s, $2.16b, $3.16b"
+
     def dot_int8(self, builder: Builder, sums: Value, weights: Value, word: Value) -> Value:
         inputs, halves = _as(builder, I8, splat(builder, word, 4)), []
         for lanes in (range(4), range(4, 8)):
             total, own = shuffle(builder, sums, lanes), _as(builder, I8, shuffle(builder, weights, lanes))
-            halves.append(call(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", total.type, total, own, inputs))
+            kind = ir.FunctionType(total.type, [total.type, own.type, inputs.type])
+            halves.append(builder.asm(kind, self._SDOT, "=w,0,w,w", [total, own, inputs], side_effect=False))
         return shuffle(builder, halves[0], range(8), halves[1])
 
 
@@ -129,7 +140,7 @@ class Avx512Vnni(AvxVnni):
 CPU_NAME: str = numba.config.CPU_NAME or binding.get_host_cpu_name()
 FEATURES: str = numba.config.CPU_FEATURES
 if FEATURES is None:
-    FEATURES = binding.get_host_cpu_features().flatten()
+    FEATURES = get_host_cpu_features() + ",+dotprod" * __cpu_features__.get("ASIMDDP", False)
 
 _BEST_FIRST = {
     Avx512Vnni: {"+avx512vnni", "+avx512bw"},

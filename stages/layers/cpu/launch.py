@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -20,8 +21,6 @@ from .compiler import Compiled
 
 _TASK_ELEMENTS = 4096  # of a task that only passes over its rows
 
-Arguments = dict[str, Tensor | int | None]
-
 
 @dataclass
 class Command:
@@ -30,9 +29,14 @@ class Command:
     kernel: Compiled
     rows: int
     block: int
-    parts: int
-    scratch: int  # bytes
-    arguments: Arguments  # by name. One that is left out is zero, or null.
+    parts: int = 1
+    scratch: int = 0  # bytes
+    arguments: dict[str, Tensor | int | None] = field(default_factory=dict)
+
+    def bind(self, **arguments: Tensor | int | None) -> "Command":
+        """Sets the kernel's parameters by name. One that is never set is zero, or null."""
+        self.arguments |= arguments
+        return self
 
     def words(self) -> list[int]:
         words = [self.kernel.address, self.rows, self.block, self.parts] + [0] * threads.ARGUMENTS
@@ -43,8 +47,8 @@ class Command:
         return words
 
 
-def by_rows(kernel: Compiled, rows: int, width: int, /, **arguments: Tensor | int | None) -> Command:
-    return Command(kernel, rows, max(1, _TASK_ELEMENTS // width), 1, 0, arguments)
+def by_rows(kernel: Compiled, rows: int, width: int, scratch: int = 0) -> Command:
+    return Command(kernel, rows, max(1, _TASK_ELEMENTS // width), scratch=scratch)
 
 
 @dataclass
@@ -86,6 +90,12 @@ def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     return capture.empty(shape, dtype) if capture else torch.empty(shape, dtype=dtype)
 
 
+@lru_cache(16)
+def constant(value: float) -> Tensor:
+    """A kernel takes a float by its address."""
+    return torch.tensor(value, dtype=torch.float32)
+
+
 def launch(*commands: Command) -> None:
     if capture := _capture.get():
         for command in commands:
@@ -112,7 +122,10 @@ class Program:
     """
 
     def __init__(self, function: Callable[..., Sequence[Tensor]], *examples: Tensor) -> None:
-        self._inputs, self._most = [torch.empty(example.shape, dtype=example.dtype) for example in examples], len(examples[0])
+        self._inputs, self._most = (
+            [torch.empty(example.shape, dtype=example.dtype) for example in examples],
+            len(examples[0]),
+        )
         token = _capture.set(capture := _Capture())
         try:
             self._outputs = function(*self._inputs)

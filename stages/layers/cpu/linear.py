@@ -6,11 +6,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...errors import SetupError
-from . import products
 from .compiler import Compiled
-from .launch import Arguments, Command, empty, launch
+from .launch import Command, empty, launch
 from .maths import copy
 from .packing import pack
+from .products import SCRATCH, TILE_ROWS, multiply
 from .rounding import PER_LINE, bytes_command, count_lines, int16_command
 from .vectors import LINE, Floats
 
@@ -25,20 +25,19 @@ class _Product:
         outputs, taps, self._inputs = weight.shape
         if self._inputs > MOST_INPUTS:
             raise SetupError(f"a layer has {self._inputs} inputs, and the CPU kernels take at most {MOST_INPUTS}")
-        self._bits, self._outputs = bits, outputs // 2 if gated else outputs
-        panels, self._sizes = pack(weight, bias, bits, gated)
-        (count, size), lines = panels.shape, count_lines(self._inputs, bits)
-        per_part, tiles = -(-_TASK_BYTES // size), max(1, min(_BLOCK_BYTES // (lines * LINE), _MOST_ROWS) // products.TILE_ROWS)
-        self._block, self._parts = tiles * products.TILE_ROWS, -(-count // per_part)
-        self._arguments: Arguments = dict(
-            panels=panels, size=size, count=count, per_part=per_part, lines=lines, bits=bits, gated=gated
-        )
-        self._arguments |= dict(taps=taps, dilation=dilation, width=self._outputs)
+        self._bits, self._gated, self._outputs = bits, gated, outputs // 2 if gated else outputs
+        self._taps, self._dilation, self._lines = taps, dilation, count_lines(self._inputs, bits)
+        self._panels, self._sizes = pack(weight, bias, bits, gated)
+        self._per_part = -(-_TASK_BYTES // self._panels.shape[1])
+        rows = min(_BLOCK_BYTES // (self._lines * LINE), _MOST_ROWS)
+        self._block = max(1, rows // TILE_ROWS) * TILE_ROWS
 
-    def _command(self, levels: Tensor, length: int, out: Tensor, residual: Tensor | None = None) -> Command:
-        arguments = self._arguments | dict(levels=levels, pitch=levels.stride(0), length=length, out=out, residual=residual)
-        rows = out.numel() // self._outputs
-        return Command(products.multiply, rows, self._block, self._parts, products.SCRATCH, arguments)
+    def _command(self, levels: Tensor, length: int, out: Tensor) -> Command:
+        (count, size), rows = self._panels.shape, out.numel() // self._outputs
+        command = Command(multiply, rows, self._block, -(-count // self._per_part), SCRATCH)
+        command.bind(levels=levels, pitch=levels.stride(0), lines=self._lines, length=length)
+        command.bind(panels=self._panels, size=size, count=count, per_part=self._per_part, bits=self._bits)
+        return command.bind(taps=self._taps, dilation=self._dilation, gated=self._gated, out=out, width=self._outputs)
 
 
 class Linear(_Product):
@@ -72,7 +71,7 @@ class Convolution(_Product):
     """In int16. Each column has its own scale, so the result does not depend on where a signal is cut into chunks."""
 
     def __init__(self, weight: Tensor, bias: Tensor, dilation: int, snake: tuple[Tensor, Tensor] | None) -> None:
-        """`weight` is [outputs, taps, inputs]. With a `snake`, a frequency and a depth, that is applied to the input."""
+        """`weight` is [outputs, taps, inputs]. `snake` is the frequency and the depth of a Snake before it."""
         super().__init__(weight, bias, 16, dilation=dilation)
         padding = (0, -self._inputs % PER_LINE[16])
         self._snake = (F.pad(snake[0] / math.pi, padding), F.pad(snake[1], padding)) if snake else None
@@ -85,9 +84,11 @@ class Convolution(_Product):
         x, (streams, length, inputs) = x.float().contiguous(), x.shape
         assert inputs == self._inputs
         out, (levels, rounding) = empty(streams, length, self._outputs), int16_command(x, tails, self._snake)
-        commands = [rounding, self._command(levels, length, out, None if residual is None else residual.expand_as(out).contiguous())]
+        commands = [rounding, product := self._command(levels, length, out)]
+        if residual is not None:
+            product.bind(residual=residual.expand_as(out).float().contiguous())
         if tails is not None:
-            arguments = dict(x=x, new=length * inputs, tails=tails, stride=tails.stride(0), kept=tails[0].numel())
-            commands.append(Command(_keep_tail, streams, 1, 1, 0, arguments))
+            keeping = Command(_keep_tail, streams, 1).bind(x=x, new=length * inputs)
+            commands.append(keeping.bind(tails=tails, stride=tails.stride(0), kept=tails[0].numel()))
         launch(*commands)
         return out

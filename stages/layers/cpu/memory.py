@@ -1,4 +1,4 @@
-"""Memory for what kernels read from end to end. It comes from NumPy, which asks Linux for huge pages for a large array."""
+"""Memory for what kernels read from end to end. It is from NumPy, which asks for huge pages for a large array."""
 
 import weakref
 from collections.abc import Callable

@@ -4,7 +4,7 @@ A panel has two vectors of outputs. It holds their biases, and then:
 
 | Bits | In order |
 |---|---|
-| 4 | For each group: 4 steps, whose bytes have one word's weights in their low halves and the next's in their high halves; the scales in bfloat16 |
+| 4 | For each group: its 8 steps, two to a byte; its scales in bfloat16 |
 | 8 | The steps of the rotated row; the scales; the offsets that undo `int8_zero` |
 | 16 | For each tap: its steps; its scales |
 
@@ -59,7 +59,7 @@ def _int8(part: Tensor) -> list[Tensor]:
     launch(command)
     lines = levels[:, : len(part)]
     offsets = lines[:-1].view(torch.int8).sum((0, 2), dtype=torch.float32) * -TARGET.int8_zero
-    steps = lines[:-1].view(torch.int32).unflatten(1, (-1, PANEL)).permute(1, 0, 3, 2)
+    steps = torch.unflatten(lines[:-1].view(torch.int32), 1, (-1, PANEL)).permute(1, 0, 3, 2)
     return [steps, lines[-1].view(torch.float32)[:, 0].contiguous(), offsets]
 
 
@@ -68,19 +68,21 @@ def _int16(part: Tensor) -> list[Tensor]:
     levels, command = int16_command(part.view(1, -1, inputs))
     launch(command)
     lines = levels[:, : rows * taps].view(torch.int32)
-    words = lines.unflatten(1, (-1, PANEL, taps)).permute(1, 3, 0, 4, 2).flatten(2, 3)  # [panels, taps, steps, outputs]
+    words = (
+        torch.unflatten(lines, 1, (-1, PANEL, taps)).permute(1, 3, 0, 4, 2).flatten(2, 3)
+    )  # [panel, tap, step, output]
     steps = words[:, :, : -(LINE // 4) + 1].contiguous()  # the last line's first word is the scale
     if not TARGET.int16_paired:
         halves = steps[:, :, :-1].view(torch.int16)
-        halves.copy_(halves.unflatten(3, (2, LANES, 2)).mT.flatten(3))
+        halves.copy_(torch.unflatten(halves, 3, (2, LANES, 2)).mT.flatten(3))
     return [steps]
 
 
 def _int4(part: Tensor, sizes: Tensor) -> list[Tensor]:
     levels, scales = round_to_int4(F.pad(part, (0, len(sizes) - part.shape[1])).div_(sizes))
-    words = levels.unflatten(2, (4, 2, 4))
-    steps = (words[..., 0, :] | words[..., 1, :] << 4).view(torch.int32).unflatten(0, (-1, PANEL))[..., 0]
-    halves = scales.unflatten(0, (-1, 2, LANES)).permute(0, 3, 2, 1).contiguous().view(torch.int32)[..., 0]
+    words = torch.unflatten(levels, 2, (4, 2, 4))
+    steps = torch.unflatten((words[..., 0, :] | words[..., 1, :] << 4).view(torch.int32), 0, (-1, PANEL))[..., 0]
+    halves = torch.unflatten(scales, 0, (-1, 2, LANES)).permute(0, 3, 2, 1).contiguous().view(torch.int32)[..., 0]
     return [torch.cat([steps.permute(0, 2, 3, 1).flatten(2), halves], 2)]
 
 
@@ -102,7 +104,7 @@ def round_to_int4(weight: Tensor) -> tuple[Tensor, Tensor]:
 
     It tries a few steps for each group, fits a scale to the levels of each, and keeps the one that errs least.
     """
-    groups = weight.unflatten(1, (-1, GROUP))
+    groups = torch.unflatten(weight, 1, (-1, GROUP))
     low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
     extreme = torch.where(high > -low, high, low)  # it goes on the negative side, which has one more level
     shares, reaches = (groups / extreme).nan_to_num_(), torch.tensor(_REACHES)

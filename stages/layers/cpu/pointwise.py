@@ -1,21 +1,24 @@
-"""The decoder's functions of ../pointwise.py, and an embedding. In a capture, the residual and the norm join the products."""
+"""The decoder's functions of ../pointwise.py, and an embedding.
+
+In a capture, the residual joins the product before it, and the norm joins the product after it.
+"""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from .compiler import Compiled
-from .launch import by_rows, empty, launch, take_last
+from .launch import by_rows, constant, empty, launch, take_last
 from .maths import copy, load_some, rms_norm, store_some
 from .products import multiply
-from .rounding import constant, norm_command
+from .rounding import norm_command
 from .vectors import LANES, Bytes, Floats, Longs, load_bfloat16
 
 
 def add_and_norm(x: Tensor, update: Tensor | None, scale: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     if update is not None and (product := take_last(multiply, update)):
-        product.arguments["residual"], x = x, update
-        launch(product)
+        launch(product.bind(residual=x))
+        x = update
     elif update is not None:
         x = update.add_(x)
     launch(norm_command(x := x.contiguous(), scale, eps, normed := empty(*x.shape)))
@@ -49,19 +52,21 @@ def _rotate(
                 for at in range(start, start + half, LANES):
                     left, place = start + half - at, token * dim + at
                     own, other = load_some(scratch + at, left), load_some(scratch + (at + half - 2 * start), left)
-                    store_some(head + at, own * load_some(cos + place, left) + other * load_some(sin + place, left), left)
+                    store_some(
+                        head + at, own * load_some(cos + place, left) + other * load_some(sin + place, left), left
+                    )
 
 
 def rotate(heads: Tensor, scales: Tensor | None, cos: Tensor, sin: Tensor, eps: float) -> None:
     tokens, count, dim = heads.shape
-    command = by_rows(_rotate, tokens, count * dim, heads=heads, stride=heads.stride(0), count=count, dim=dim)
-    command.arguments |= dict(scales=scales, eps=constant(eps), cos=cos.contiguous(), sin=sin.contiguous())
-    command.scratch = 4 * dim
-    launch(command)
+    command = by_rows(_rotate, tokens, count * dim, 4 * dim).bind(cos=cos.contiguous(), sin=sin.contiguous())
+    launch(command.bind(heads=heads, stride=heads.stride(0), count=count, dim=dim, scales=scales, eps=constant(eps)))
 
 
 @Compiled
-def _embed(first: int, end: int, _: int, __: Floats, ids: Longs, table: Bytes, pitch: int, out: Floats, width: int) -> None:
+def _embed(
+    first: int, end: int, _: int, __: Floats, ids: Longs, table: Bytes, pitch: int, out: Floats, width: int
+) -> None:
     for row in range(first, end):
         for at in range(0, width, LANES):
             store_some(out + (row * width + at), load_bfloat16(table + (ids[row] * pitch + 2 * at)), width - at)
@@ -75,6 +80,6 @@ class Embedding:
         self._table = F.pad(table, (0, spare)) if (spare := -self._width % LANES) else table
 
     def __call__(self, ids: Tensor) -> Tensor:
-        out, pitch = empty(len(ids), self._width), 2 * self._table.stride(0)
-        launch(by_rows(_embed, len(ids), self._width, ids=ids, table=self._table, pitch=pitch, out=out, width=self._width))
+        out, command = empty(len(ids), self._width), by_rows(_embed, len(ids), self._width)
+        launch(command.bind(ids=ids, table=self._table, pitch=2 * self._table.stride(0), out=out, width=self._width))
         return out

@@ -116,7 +116,9 @@ def _tile(
 
 
 @inline
-def _finish(totals: Floats, rows: int, gated: int, residual: Floats, out: Floats, at: int, left: int, width: int) -> None:
+def _finish(
+    totals: Floats, rows: int, gated: int, residual: Floats, out: Floats, at: int, left: int, width: int
+) -> None:
     """Writes a tile from place `at` of the output. A row has `left` more outputs from there."""
     for _ in range(rows):
         first, second = load(totals), load(totals + LANES)
@@ -153,13 +155,13 @@ def multiply(
     out: Floats,
     width: int,
 ) -> None:
-    """There are `count` panels of `size` bytes. Each stream has `length` rows of output, and its taps' reach more levels."""
+    """There are `count` panels of `size` bytes. A stream has `length` outputs, and its taps' reach more levels."""
     totals, outputs = as_floats(scratch), LANES if gated else PANEL
     tiles, reach = (end - first + TILE_ROWS - 1) // TILE_ROWS, (taps - 1) * dilation
     pace, share, start = _STEP // tiles, size // tiles, divmod(first, length)
     for panel in range(part * per_part, min(part * per_part + per_part, count)):
         weights, row, (stream, column) = panels + panel * size, first, start
-        # One tile fetches just ahead of itself. Several share the fetching of the next panel, so that it hides behind them.
+        # One tile fetches just ahead of itself. Several share the fetching of the next panel.
         ahead = weights + (_AHEAD if tiles == 1 else size)
         while row < end:
             rows, x = min(TILE_ROWS, end - row, length - column), levels + (row + stream * reach) * LINE

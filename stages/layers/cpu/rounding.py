@@ -17,7 +17,7 @@ from torch import Tensor
 
 from .compiler import Compiled, inline
 from .instruction_sets import TARGET
-from .launch import Command, by_rows, empty, take_last
+from .launch import Command, by_rows, constant, empty, take_last
 from .maths import ROUNDER, load_some, peak, rms_norm, squared_sine
 from .vectors import (
     LANES,
@@ -40,7 +40,7 @@ GROUP = 32  # columns that share a scale in int4
 PER_LINE = {4: GROUP, 8: LINE, 16: LINE // 2}  # columns, by the weights' bits
 
 # With both rows this long, no sum of their products can pass 2**31, whatever their count (Cauchy-Schwarz).
-INT16_LENGTH = 32767
+_INT16_LENGTH = 32767
 _LEAST = 1e-15  # added to a length or a peak. It keeps zeros finite, and covers squares that underflow.
 _INT8_ZERO = TARGET.int8_zero
 
@@ -49,7 +49,7 @@ def count_lines(columns: int, bits: int) -> int:
     return -(-columns // PER_LINE[bits])
 
 
-def new_levels(rows: int, columns: int, bits: int) -> Tensor:
+def _new_levels(rows: int, columns: int, bits: int) -> Tensor:
     """A product reads whole tiles, so there are spare rows. An odd count spreads the lines over the cache's sets."""
     return empty(count_lines(columns, bits) + (bits > 4), (rows + TARGET.tile_rows) | 1, LINE, dtype=torch.uint8)
 
@@ -179,7 +179,7 @@ def round_to_int16(
     levels: Bytes,
     pitch: int,
 ) -> None:
-    """Each stream's `length` rows of `x` come after the `reach` rows of its tail. With `turns`, Snake is applied first."""
+    """A stream's `length` rows of `x` follow the `reach` rows of its tail. With `turns`, Snake comes first."""
     padded = (width + 31) & -32
     stream, column = divmod(first, reach + length)
     for row in range(first, end):
@@ -193,7 +193,7 @@ def round_to_int16(
                 values += load(depths + at) * squared_sine(values * load(turns + at))
             store(scratch + at, values)
             squares += values * values
-        scale = (math.sqrt(add_lanes(squares)) + _LEAST) * (1 / INT16_LENGTH)
+        scale = (math.sqrt(add_lanes(squares)) + _LEAST) * (1 / _INT16_LENGTH)
         factor, own = 1 / scale, levels + row * LINE
         for at in range(0, padded, LANES):
             store_low_halves(own + ((at >> 5) * pitch + 2 * (at & 31)), load(scratch + at) * factor + ROUNDER)
@@ -203,40 +203,38 @@ def round_to_int16(
             stream, column = stream + 1, 0
 
 
-@lru_cache(16)
-def constant(value: float) -> Tensor:
-    """A kernel takes a float by its address."""
-    return torch.tensor(value, dtype=torch.float32)
+def _bytes_of(x: Tensor) -> Command:
+    return by_rows(round_to_bytes, len(x), x.shape[1]).bind(x=x, stride=x.stride(0), width=x.shape[1])
 
 
 def norm_command(x: Tensor, scale: Tensor, eps: float, out: Tensor) -> Command:
     """The RMS norm alone. In a capture, the product that reads it fuses it with its rounding."""
-    rows, width = x.shape
-    return by_rows(round_to_bytes, rows, width, x=x, stride=x.stride(0), width=width, norm=scale, eps=constant(eps), out=out)
+    return _bytes_of(x).bind(norm=scale, eps=constant(eps), out=out)
 
 
 def bytes_command(x: Tensor, sizes: Tensor | None, is_weight: bool = False) -> tuple[Tensor, Command]:
     """The levels of [rows, width], and the command that makes them: for int4 weights with `sizes`, or else for int8."""
-    rows, width = x.shape
-    factors, mixer = rotation(width) if sizes is None else (sizes, None)
-    levels = new_levels(rows, width, 8 if sizes is None else 4)
-    command = take_last(round_to_bytes, x) or by_rows(round_to_bytes, rows, width, x=x, stride=x.stride(0), width=width)
-    command.arguments |= dict(factors=factors, mixer=mixer, is_weight=is_weight, levels=levels, pitch=levels.stride(0))
+    factors, mixer = rotation(x.shape[1]) if sizes is None else (sizes, None)
+    levels = _new_levels(len(x), x.shape[1], 8 if sizes is None else 4)
+    command = take_last(round_to_bytes, x) or _bytes_of(x)
     command.scratch = 8 * len(factors)
+    command.bind(factors=factors, mixer=mixer, is_weight=is_weight, levels=levels, pitch=levels.stride(0))
     return levels, command
 
 
-def int16_command(x: Tensor, tails: Tensor | None = None, snake: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Command]:
+def int16_command(
+    x: Tensor, tails: Tensor | None = None, snake: tuple[Tensor, Tensor] | None = None
+) -> tuple[Tensor, Command]:
     """The same for a contiguous [streams, length, width], after `tails` of [streams, reach, width].
 
     `snake` is each column's turns and depth, padded to whole lines.
     """
     (streams, length, width), reach = x.shape, 0 if tails is None else tails.shape[1]
-    levels = new_levels(rows := streams * (reach + length), width, 16)
-    command = by_rows(round_to_int16, rows, width, x=x, width=width, length=length, levels=levels, pitch=levels.stride(0))
-    command.scratch = 4 * (width + LINE)
+    levels = _new_levels(rows := streams * (reach + length), width, 16)
+    command = by_rows(round_to_int16, rows, width, 4 * (width + LINE))
+    command.bind(x=x, width=width, length=length, levels=levels, pitch=levels.stride(0))
     if tails is not None:
-        command.arguments |= dict(tails=tails, tail_stride=tails.stride(0), reach=reach)
+        command.bind(tails=tails, tail_stride=tails.stride(0), reach=reach)
     if snake:
-        command.arguments |= dict(turns=snake[0], depths=snake[1])
+        command.bind(turns=snake[0], depths=snake[1])
     return levels, command

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from .compiler import Compiled, inline
-from .launch import Arguments, Command, empty, launch
+from .launch import Command, constant, empty, launch
 from .maths import copy, exp
-from .rounding import constant
 from .vectors import LANES, Floats, Longs, add_lanes, if_less, largest_lane, load, store, zeros
 
 _GOLDEN, _MIX_1, _MIX_2 = (np.uint64(n) for n in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
@@ -86,7 +85,7 @@ def _draw(
 def draw_ids(logits: Tensor, settings: Tensor, keys: Tensor, draw: int, greedy_below: float) -> Tensor:
     """Every id that ties with the last one of a top-k or a top-p is kept."""
     (rows, vocabulary), out = logits.shape, empty(len(logits), dtype=torch.int64)
-    arguments: Arguments = dict(logits=logits.contiguous(), vocabulary=vocabulary, out=out, draw=draw)
-    arguments |= dict(settings=settings, stride=settings.stride(0), keys=keys.contiguous(), greedy_below=constant(greedy_below))
-    launch(Command(_draw, rows, 1, 1, 8 * (vocabulary + LANES), arguments))
+    command = Command(_draw, rows, 1, scratch=8 * (vocabulary + LANES)).bind(greedy_below=constant(greedy_below))
+    command.bind(logits=logits.contiguous(), vocabulary=vocabulary, settings=settings, stride=settings.stride(0))
+    launch(command.bind(keys=keys.contiguous(), draw=draw, out=out))
     return out

@@ -20,8 +20,8 @@ from .instruction_sets import I32, TARGET, Builder, Value, call
 from .primitives import Pointer, primitive
 from .vectors import LINE, Longs
 
-# A command is a line of int64: the kernel's address, its rows, the rows and the count of parts that make a task's block,
-# and then its own arguments. The kernel takes (first row, end row, part, scratch, *arguments).
+# A command is a line of int64: the kernel's address, its rows, the rows of a block, the parts of a block, and then
+# its own arguments. The kernel takes (first row, end row, part, scratch, *arguments).
 HEAD, ARGUMENTS = 4, 16
 _WIDTH = HEAD + ARGUMENTS
 
@@ -129,6 +129,9 @@ _parallel.argtypes, _parallel.restype = [ctypes.c_void_p, ctypes.c_void_p, ctype
 def run(commands: Array, scratch_bytes: int, used: int = 1, most: int = 1) -> None:
     """Runs each command on `used / most` of its rows. Each thread gets `scratch_bytes` of its own."""
     threads, share = torch.get_num_threads(), -(-scratch_bytes // LINE) * LINE
-    state, scratch = torch.zeros(_CURSORS + threads * _APART, dtype=torch.int64), torch.empty(threads * share, dtype=torch.uint8)
+    state, scratch = (
+        torch.zeros(_CURSORS + threads * _APART, dtype=torch.int64),
+        torch.empty(threads * share, dtype=torch.uint8),
+    )
     state.numpy()[:7] = commands.ctypes.data, len(commands), used, most, threads, scratch.data_ptr(), share
     _parallel(_work.address, state.data_ptr(), threads, 0)

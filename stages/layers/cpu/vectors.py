@@ -1,7 +1,8 @@
 """The primitives that kernels are written in. Compiled code calls them without their first argument, the builder.
 
-A pointer counts in its elements, as in C, and is false when null. A `Vectors` value is a small grid of vector registers,
-each of `LANES` floats. Arithmetic broadcasts grids and floats as NumPy does. Integer sums are kept in the same bits.
+A pointer counts in its elements, as in C, and is false when null. A `Vectors` value is a small grid of vector
+registers, each of `LANES` floats. Arithmetic broadcasts grids and floats as NumPy does. Integer sums are kept in the
+same bits.
 """
 
 import operator
@@ -59,7 +60,9 @@ def _ints(value: int) -> Value:
 
 for _add in (operator.add, operator.iadd):
     primitive(_first, _add, (Pointer, types.Integer))(lambda builder, pointer, count: builder.gep(pointer, [count]))
-primitive(types.boolean, bool, (Pointer,))(lambda builder, pointer: builder.icmp_unsigned("!=", pointer, pointer.type(None)))
+primitive(types.boolean, bool, (Pointer,))(
+    lambda builder, pointer: builder.icmp_unsigned("!=", pointer, pointer.type(None))
+)
 
 
 @primitive(Pointer(types.float32))
@@ -116,7 +119,7 @@ def load_masked(builder: Builder, pointer: Value, count: Value) -> Value:
 
 @primitive(lambda like, *_: Grid(like.shape[0], 1))
 def splats(builder: Builder, like: Any, pointer: Value, stride: Value, count: Value) -> Any:
-    """A column as tall as `like`. Every lane of its row i is the float at `i * stride`. Rows past `count` repeat the last."""
+    """A column as tall as `like`, whose row i is all the float at `i * stride`. Rows past `count` repeat the last."""
     column, last = [], builder.sub(count, count.type(1))
     for row in map(count.type, range(len(like))):
         place = builder.mul(builder.select(builder.icmp_signed("<", row, last), row, last), stride)
@@ -256,7 +259,9 @@ def to_floats(builder: Builder, sums: Any) -> Any:
 def nibbles(builder: Builder, packed: Any, shift: Value) -> Any:
     """The low half of each byte with a shift of 0, and the high half with 4."""
     shifts = splat(builder, builder.trunc(shift, I32), LANES)
-    return _each(builder, lambda v: builder.and_(builder.lshr(builder.bitcast(v, _INTS), shifts), _ints(0x0F0F0F0F)), packed)
+    return _each(
+        builder, lambda v: builder.and_(builder.lshr(builder.bitcast(v, _INTS), shifts), _ints(0x0F0F0F0F)), packed
+    )
 
 
 @primitive(_PAIR)

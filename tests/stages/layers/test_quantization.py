@@ -1,22 +1,16 @@
-"""Rounded weights: the rounding against plain arithmetic, and the compiled decoder against transformers."""
+"""Quantised weights: their error against plain arithmetic, and the decoder on the CPU kernels against transformers."""
 
-import errno
-import subprocess
-import sys
-import tempfile
-
-import psutil
 import pytest
 import torch
 import torch.nn.functional as F
-from support import harness
+from support import cpu_twins, harness
 from support.engines import state_error, states_of
 from support.tiny_llms import DEPTH, alone, greedy, make_llm, prefilled, prompt, think, thinker, tokens
 
 from omni_orchestrate.stages import SetupError
-from omni_orchestrate.stages.engine import kv_cache
-from omni_orchestrate.stages.layers import onnx_graph
-from omni_orchestrate.stages.layers.rounding import rotation, round_to_int4, round_to_int8
+from omni_orchestrate.stages.engine import cpu_cache
+from omni_orchestrate.stages.layers import kernels, pointwise
+from omni_orchestrate.stages.layers.cpu.linear import Linear
 from omni_orchestrate.stages.loading.checkpoint import Checkpoint, Weights
 
 LAYERS = list(range(DEPTH + 1))
@@ -28,19 +22,19 @@ def noise(*shape):
 
 
 def restored(weight, bits):
-    """What the rounded weight stands for, read as ONNX Runtime documents its format."""
+    """What the quantised weight stands for."""
     if bits == 8:
-        levels, scales = round_to_int8(weight)
-        left, right = rotation(weight.shape[1])
-        return (left.T @ (levels * scales).T.reshape(-1, len(left), len(right)) @ right.T).flatten(1)
-    pairs, scales = round_to_int4(weight)
-    levels = torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2)
-    return ((levels.float() - 8) * scales[..., None]).flatten(1)[:, : weight.shape[1]]
+        return cpu_twins.rotated(cpu_twins.as_int8(weight, is_weight=True), back=True)[:, : weight.shape[1]].float()
+    return cpu_twins.as_int4(F.pad(weight, (0, -weight.shape[1] % 32)))[:, : weight.shape[1]].float()
 
 
-def unrounded(graph, x, weight, bias, bits):
-    product = graph.node("MatMul", x, graph.constant(weight.T))
-    return product if bias is None else graph.node("Add", product, graph.constant(bias))
+def unrounded(weight, bias, bits, gated=False):
+    weight, bias = weight.float(), None if bias is None else bias.float()
+    return lambda x: pointwise.gate(F.linear(x, weight, bias)) if gated else F.linear(x, weight, bias)
+
+
+def uncaptured(function, *examples):
+    return function
 
 
 @pytest.fixture(scope="module")
@@ -77,32 +71,8 @@ def test_an_int8_product_errs_little_with_outliers_constants_and_waves(columns):
     plain = noise(300, columns)
     for x, weight in ((rows, plain), (plain, rows)):
         expected = x @ weight.T
-        error, axis = onnx_graph.rounded_linear(weight, None, 8)(x) - expected, int(x is rows)
+        error, axis = Linear(weight, None, 8)(x) - expected, int(x is rows)
         assert (error.norm(dim=axis) / expected.norm(dim=axis)).max() < 0.03
-
-
-def test_int8_does_not_saturate_where_the_input_matches_the_weight():
-    """Its largest levels then meet, which would overflow the 16 bits that AVX2 adds them in."""
-    left, right = rotation(256)
-    weight = (left.T @ noise(20, 16, 16).sign() @ right.T).flatten(1)
-    assert torch.allclose(onnx_graph.rounded_linear(weight, None, 8)(weight).diag(), torch.tensor(256.0), rtol=0.01)
-
-
-def test_int8_keeps_a_row_of_zeros_and_a_row_that_overflowed_to_themselves():
-    weight, x = noise(70, 200), noise(3, 200)
-    weight[0], x[0], x[1, 5] = 0, 0, torch.nan
-    y = onnx_graph.rounded_linear(weight, None, 8)(x)
-    assert (y[0].any(), y[1].isnan().all(), y[2, 0]) == (False, True, 0)
-    assert state_error(y[2:], x[2:] @ weight.T) < 0.02
-
-
-@pytest.mark.parametrize("bits", [8, 4])
-def test_no_scale_spans_two_rows_of_a_batch(bits):
-    weight, bias, x = noise(70, 200), noise(70), noise(5, 200)
-    multiply = onnx_graph.rounded_linear(weight, bias, bits)
-    assert state_error(multiply(x), F.linear(x, restored(weight, bits), bias)) < 0.01
-    loud = torch.cat([x[:1], x[1:] * 1e6])
-    assert torch.equal(multiply(loud)[0], multiply(x)[0])
 
 
 @pytest.mark.parametrize(
@@ -113,18 +83,32 @@ def test_no_scale_spans_two_rows_of_a_batch(bits):
         (4, {"kind": "llama", "attention_bias": True, "mlp_bias": True}),
     ],
 )
-def test_but_for_its_rounding_the_compiled_decoder_equals_transformers(tmp_path, monkeypatch, bits, model):
-    monkeypatch.setattr(onnx_graph.OnnxGraph, "linear", unrounded)
-    monkeypatch.setattr(kv_cache, "_MOST_SCORES", 200)  # so that a prefill chunk takes several runs
-    reference = make_llm(tmp_path, **model)
-    stage = thinker(tmp_path, quantization=f"int{bits}", prefill_chunk=24, hidden_layers=LAYERS)
-    prompts = [prompt(length, length) for length in (40, 3, 17)]  # three rows, so that one is padding
-    jobs = [think(stage, ids, 10, wanted=STATES) for ids in prompts]
-    harness.run(stage, *jobs)
-    for ids, job in zip(prompts, jobs, strict=True):
-        assert tokens(job) == greedy(reference, ids, 10)
-        expected = states_of(reference, ids + tokens(job)[:-1], LAYERS)
-        assert state_error(harness.whole(job, "hidden").states, expected) < 1e-4
+def test_but_for_its_rounding_the_decoder_equals_transformers(tmp_path, monkeypatch, bits, model):
+    """The program equals its kernels called one by one, and with exact products those equal transformers."""
+    monkeypatch.setattr(cpu_cache, "_MOST_TOKENS", 10)  # so that a prefill chunk takes several calls
+    reference, prompts = make_llm(tmp_path, **model), [prompt(length, length) for length in (40, 3, 17)]
+
+    def answers():  # three rows, so that one is padding
+        stage = thinker(tmp_path, quantization=f"int{bits}", prefill_chunk=24, hidden_layers=LAYERS)
+        harness.run(stage, *(jobs := [think(stage, ids, 10, wanted=STATES) for ids in prompts]))
+        return [(tokens(job), harness.whole(job, "hidden").states) for job in jobs]
+
+    captured = answers()
+    monkeypatch.setattr(cpu_cache, "Program", uncaptured)
+    torch.testing.assert_close(captured, answers(), atol=0, rtol=0)
+    monkeypatch.setattr(kernels, "_quantized", unrounded)
+    for ids, (given, states) in zip(prompts, answers(), strict=True):
+        assert given == greedy(reference, ids, 10)
+        assert state_error(states, states_of(reference, ids + given[:-1], LAYERS)) < 1e-4
+
+
+def test_only_a_few_sets_of_hidden_layers_keep_a_program(llm):
+    stage = thinker(llm[0], quantization="int8")
+    cache, x = stage.engine._runner.kv_cache, noise(1, 48)
+    whole = cache.forward(x, 1, [cache.padding[0][None]], LAYERS)[1]
+    for layers in ([0], [1], [2], [3], [0, 3], [1, 2], [0]):
+        assert torch.equal(cache.forward(x, 1, [cache.padding[0][None]], layers)[1], whole[:, layers])
+    assert len(cache._programs) == 4
 
 
 def test_int8_stays_near_float32_through_preemption_and_the_prefix_cache(llm):
@@ -137,6 +121,7 @@ def test_int8_stays_near_float32_through_preemption_and_the_prefix_cache(llm):
     for ids, job in zip(prompts, jobs, strict=True):
         expected = states_of(reference, ids + tokens(job)[:-1], [-1])
         assert 0 < state_error(harness.whole(job, "hidden").states, expected) < 0.06
+        assert tokens(job) == tokens(alone(stage, ids, 30))
     first, again = (alone(stage, prompt(40)) for _ in range(2))
     assert (prefilled(again), tokens(again)) == (8, tokens(first))
 
@@ -151,35 +136,3 @@ def test_what_cannot_be_rounded_is_refused_by_name(llm, tmp_path):
     make_llm(tmp_path, "qwen3_moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=24)
     with pytest.raises(SetupError, match=r"`quantization` cannot round .* a mixture of experts"):
         thinker(tmp_path, quantization="int8")
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="it reads the process's mappings")
-@pytest.mark.parametrize(("bits", "scales"), [(8, 2048), (4, 2048 * 32)])
-def test_a_session_holds_only_its_scales_of_the_temporary_folders_room(tmp_path, monkeypatch, bits, scales):
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    weight = noise(2048, 1024)
-    with onnx_graph.building() as graph:
-        session = graph.session({"x": (onnx_graph.FLOAT, [1, 1, 1024])}, [graph.linear("x", weight, None, bits)])
-        sizes = {str(file): file.stat().st_size for file in tmp_path.glob("*/*")}
-    session.run(None, {"x": noise(1, 1, 1024).numpy()})
-    held = {mapping.path for mapping in psutil.Process().memory_maps()} & sizes.keys()
-    assert sum(sizes[path] for path in held) <= 4 * scales < sum(sizes.values()) / 4
-
-
-def test_a_full_disk_is_named():
-    with pytest.raises(SetupError, match=r"needs room .* Set TMPDIR"), onnx_graph.building():
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-
-@pytest.mark.slow
-def test_the_files_of_a_killed_load_are_removed_by_the_next_and_a_live_ones_are_not(tmp_path, monkeypatch):
-    monkeypatch.setenv("TMPDIR", str(tmp_path))
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    script = f"from {onnx_graph.__name__} import building\nwith building(): input('loading\\n')"
-    with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as loader:
-        assert loader.stdout.readline() == b"loading\n"
-        onnx_graph.rounded_linear(noise(4, 32), None, 8)
-        assert len(list(tmp_path.glob("omni-*"))) == 1
-        loader.kill()
-    onnx_graph.rounded_linear(noise(4, 32), None, 8)
-    assert not list(tmp_path.glob("omni-*"))

@@ -8,12 +8,14 @@ import pytest
 import torch
 import transformers
 import yaml
+from support import harness
 from support.listening import transcribe, word_error_rate
 from support.questions import QUESTIONS, RATE, spoken
 from support.running import replica
+from support.speech import audio, codec
 
 from omni_orchestrate import Pipeline
-from omni_orchestrate.stages import kit
+from omni_orchestrate.stages import Frames, kit
 from omni_orchestrate.stages.families.mimi.config import MimiConfig
 from omni_orchestrate.stages.families.mimi.encoder import MimiEncoder
 
@@ -30,20 +32,37 @@ def source(request: Request) -> Iterator[Frames]:
 """
 
 
-def test_speech_is_encoded_and_streamed_as_by_transformers_across_a_kill_and_is_understood(cluster, tmp_path):
+@pytest.fixture(scope="module")
+def speech():
+    """The texts, their sound, and transformers' codes and decode of it."""
     texts = [text.replace("/ ", "") for text in QUESTIONS[:5]]
     sound = torch.from_numpy(np.concatenate([np.pad(spoken(text, "ljspeech"), RATE // 5) for text in texts]))
     reference = transformers.MimiModel.from_pretrained(MIMI)
     with torch.inference_mode():
         expected = reference.encode(sound[None, None]).audio_codes[0].T.numpy()
+        whole = reference.decode(torch.from_numpy(expected.T[None].copy())).audio_values.flatten().numpy()
+    return texts, sound, expected, whole
+
+
+def test_the_fastest_codec_is_within_50_decibels_of_transformers(speech):
+    *_, codes, whole = speech
+    job = harness.start(stage := codec(MIMI, dtype="fastest"), inputs=["frames"], chunk_frames=[1, 2, 7, 25])
+    stage.receive(job, "frames", Frames(codes))
+    stage.end(job, "frames")
+    harness.run(stage, job)
+    assert np.linalg.norm(audio(job) - whole) < 10 ** (-50 / 20) * np.linalg.norm(whole)
+
+
+def test_speech_is_encoded_and_streamed_as_by_transformers_across_a_kill_and_is_understood(cluster, tmp_path, speech):
+    texts, sound, expected, whole = speech
+    with torch.inference_mode():
         weights = kit.Weights(kit.Checkpoint(MIMI), torch.device("cpu"), torch.float32)
         codes = MimiEncoder(weights, weights.checkpoint.section("", MimiConfig), 32)(sound)
-        whole = reference.decode(torch.from_numpy(codes.T[None].copy())).audio_values.flatten().numpy()
     assert len(codes) > 130 and np.array_equal(codes, expected)
 
     (tmp_path / "source.py").write_text(SOURCE)
-    codec = {"uses": "codec", "model": MIMI, "inputs": ["source"], "params": {"chunk_frames": [1, 2, 7, 25]}}
-    graph = {"stages": {"source": {"uses": "source.py:source"}, "codec": codec}, "outputs": {"audio": "codec"}}
+    stage = {"uses": "codec", "model": MIMI, "inputs": ["source"], "params": {"chunk_frames": [1, 2, 7, 25]}}
+    graph = {"stages": {"source": {"uses": "source.py:source"}, "codec": stage}, "outputs": {"audio": "codec"}}
     (tmp_path / "graph.yaml").write_text(yaml.safe_dump(graph))
     with Pipeline.from_yaml(tmp_path / "graph.yaml") as pipeline:
         stream = pipeline.stream({"text": "-", "additional_information": {"codes": codes}})

@@ -1,7 +1,8 @@
-"""Qwen3-TTS on rounded weights and a bfloat16 codec, against the makers' recorded answers and our exact stages."""
+"""Qwen3-TTS on rounded weights and the faster codecs, against the makers' recorded answers and our exact stages."""
 
 import os
 import signal
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -19,7 +20,7 @@ from omni_orchestrate.stages import Frames, SetupError
 from omni_orchestrate.stages.codec import streaming
 from omni_orchestrate.stages.engine import sampler
 from omni_orchestrate.stages.layers import kernels
-from omni_orchestrate.stages.loading import checkpoint
+from omni_orchestrate.stages.layers.cpu import launch, sampling, threads
 
 REQUEST, SEED = tiny_tts.REQUESTS["1b7"]["instructed"], 7
 FRAMES = tiny_tts.recorded_answer("1b7", "instructed")[0]
@@ -30,6 +31,16 @@ FROM_EXACT, BETWEEN_RUNS = {"int8": 0.05, "int4": 0.4}, 0.03
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     return tiny_tts.make_tts(tmp_path_factory.mktemp("tts"))
+
+
+def pass_by_pass(model, **options):
+    """A talker whose code predictor returns to Python for each draw, and takes it from the plain sampler."""
+
+    def draw(logits, settings, keys, draw, _):
+        return sampler.pick(logits, sampler.SamplingPlan(True, logits.shape[1], False), settings, keys, draw)
+
+    with mock.patch.object(launch, "Program", lambda frame, *_: frame), mock.patch.object(sampling, "draw_ids", draw):
+        return tts_talker(model, **options)
 
 
 def forced(monkeypatch, stage, neighbours=0, journalled=0):
@@ -66,16 +77,32 @@ def decibels(given, expected):
 
 @pytest.mark.parametrize(("quantization", "mtp"), [("int8", "eager"), ("int4", "deferred")])
 def test_forced_logits_agree_batched_or_alone_and_resumed_or_not(model, monkeypatch, quantization, mtp):
-    stage = tts_talker(model, quantization=quantization, mtp=mtp, prefill_chunk=32)
+    stage = pass_by_pass(model, quantization=quantization, mtp=mtp, prefill_chunk=32)
     alone = forced(monkeypatch, stage)
     assert 0.001 < error(alone, forced(monkeypatch, tts_talker(model))) < FROM_EXACT[quantization]
     assert error(forced(monkeypatch, stage, neighbours=2), alone) < BETWEEN_RUNS
     assert error(forced(monkeypatch, stage, journalled=3), alone[3:]) < BETWEEN_RUNS
 
 
+@pytest.mark.parametrize("size", ["0b6", "1b7"])  # the second narrows its embeddings
+def test_a_frame_is_one_call_and_draws_what_the_plain_sampler_does(tmp_path, size):
+    model, options = tiny_tts.make_tts(tmp_path, size, eos_gain=0), {"predictor_quantization": "int4"}
+    kinds = [{}, {"temperature": 0}, {"predictor_top_k": 0, "predictor_top_p": 0.6}]
+    made = []
+    for stage in (pass_by_pass(model, **options), tts_talker(model, **options)):
+        jobs = [speak(stage, {"text": "Hi."}, seed=seed, max_frames=6, **kind) for seed, kind in enumerate(kinds)]
+        harness.run(stage, steps=3)
+        with mock.patch.object(threads, "run", wraps=threads.run) as run:
+            stage.step()
+        harness.run(stage, *jobs)
+        made.append(list(map(codes, jobs)))
+    assert made[0] == made[1] and np.shape(made[0]) == (3, 6, 16)
+    assert run.call_count == 1 + (size == "1b7")
+
+
 def test_the_talker_and_the_predictor_are_rounded_apart(model, monkeypatch):
     exact = forced(monkeypatch, tts_talker(model))
-    given = forced(monkeypatch, tts_talker(model, predictor_quantization="int4"))
+    given = forced(monkeypatch, pass_by_pass(model, predictor_quantization="int4"))
     assert torch.equal(given[:, 0], exact[:, 0])
     assert FROM_EXACT["int8"] < error(given[:, 1:], exact[:, 1:]) < FROM_EXACT["int4"]
     given = forced(monkeypatch, tts_talker(model, quantization="int8", predictor_quantization="none"))
@@ -90,18 +117,26 @@ def test_omnis_experts_are_refused_but_its_predictor_can_be_rounded(omni_checkpo
     assert not omni_talker(omni_checkpoint, predictor_quantization="int8").step()
 
 
-@pytest.mark.parametrize("has_bfloat16", [False, True])
-def test_the_fastest_codec_stays_near_the_makers_in_a_batch_at_any_chunk(model, monkeypatch, has_bfloat16):
-    if has_bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+@pytest.mark.parametrize("dtype", ["fastest", "bfloat16"])
+def test_a_faster_codec_stays_near_the_makers_in_a_batch_at_any_chunk(model, monkeypatch, dtype):
+    if dtype == "bfloat16" and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
         pytest.skip("oneDNN cannot even imitate bfloat16 on this CPU")
-    for module in (checkpoint, streaming):
-        monkeypatch.setattr(module, "cpu_has_bfloat16", lambda: has_bfloat16)
+    monkeypatch.setattr(streaming, "cpu_has_bfloat16", lambda: True)
     frames, samples = tiny_tts.recorded_answer("1b7", "long")
-    stage = codec(model, dtype="fastest")
+    stage = codec(model, dtype=dtype)
     jobs = [decode(stage, each, chunk_frames=[1, 7, 25]) for each in (frames[::-1], frames)]
     harness.run(stage, *jobs)
     ratio = decibels(audio(jobs[1])[:: tiny_tts.AUDIO_STRIDE], samples)
-    assert 35 < ratio < 60 if has_bfloat16 else ratio > 50
+    assert 35 < ratio < 60 if dtype == "bfloat16" else ratio > 50
+
+
+def test_omnis_fastest_codec_stays_near_float32_where_a_new_stream_joins_an_old_one(omni_checkpoint):
+    frames, stage = np.random.default_rng(0).integers(0, 64, (12, 16)), codec(omni_checkpoint, dtype="fastest")
+    old = decode(stage, frames, chunk_frames=3)
+    harness.run(stage, steps=2)
+    harness.run(stage, old, new := decode(stage, frames, chunk_frames=3))
+    expected = decoded(codec(omni_checkpoint), frames)
+    assert min(decibels(audio(job), expected) for job in (old, new)) > 50
 
 
 def test_without_onednns_convolution_the_codec_is_still_exact(model, monkeypatch):
@@ -110,7 +145,7 @@ def test_without_onednns_convolution_the_codec_is_still_exact(model, monkeypatch
     assert decibels(decoded(codec(model), frames)[:: tiny_tts.AUDIO_STRIDE], samples) > 80
 
 
-@pytest.mark.parametrize("dtype", ["auto", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["auto", "bfloat16", "fastest"])
 def test_first_audio_has_the_codecs_precision(model, dtype):
     overrides = {"device": "cpu", "stages.codec.dtype": dtype, "stages.talker.quantization": "int8"}
     job = spoken(tts_talker(model, **Graph.load("qwen3_tts", overrides).nodes["talker"].options), REQUEST)
