@@ -12,7 +12,6 @@ import statistics
 import subprocess
 import tempfile
 import time
-import timeit
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -76,12 +75,6 @@ def run_reference(reference: subprocess.Popen, scratch: Path, streams: int, fram
         return Run(seconds, seconds, answer["codes"], answer["audio"])
 
 
-def bandwidth() -> float:
-    """Bytes a second that all the cores read from memory, at best."""
-    block = torch.ones(1 << 28)
-    return block.nbytes / min(timeit.repeat(block.sum, number=1, repeat=10))
-
-
 def frame_bytes(folder: str, talker: str, predictor: str) -> float:
     """Of the layers' weights that one frame reads, scales included. Heads, the KV cache and the codec are left out."""
     checkpoint, sizes = Checkpoint(folder), {"none": 2, "int8": 1, "int4": 0.5 + 2 / 32}
@@ -134,6 +127,8 @@ def main() -> None:
                         ours[name, streams] = [run(pipeline, streams, FRAMES) for _ in range(arguments.rounds)]
             for streams in [] if arguments.once else arguments.streams:
                 theirs[streams].append(run_reference(reference, scratch, streams, FRAMES))
+    from cpu_kernels import bandwidth  # here, since beside_commit.py imports this file into older commits
+
     most = bandwidth()
     print(f"{torch.cpu.get_capabilities()['cpu_name']}, {local_cpus()} cores, {most / 1e9:.1f} GB/s")
     for name in names:

@@ -103,7 +103,7 @@ def _predict(passes: Sequence[Kernel], inputs: Sequence[Kernel], pick: Pick, x: 
 def _pass_by_pass(passes: Sequence[Kernel], tables: Sequence[EmbeddingTable], narrow: Kernel) -> Predict:
     inputs: list[Kernel] = [partial(lambda table, ids: narrow(table(ids)), table) for table in tables]
     return lambda x, plan, settings, keys: _predict(
-        passes, inputs, lambda logits, draw: sampler.pick(logits, plan, settings, keys, draw), x
+        passes, inputs, lambda logits, draw: sampler.pick(logits, plan, settings, keys, draw=draw), x
     )
 
 
