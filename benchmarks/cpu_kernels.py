@@ -6,9 +6,12 @@ The products have the shapes of Qwen3-TTS 0.6B, and include the rounding of thei
 several runs. NUMBA_CPU_NAME and NUMBA_CPU_FEATURES choose another instruction set.
 """
 
+import multiprocessing
+import time
 import timeit
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -26,7 +29,7 @@ from omni_orchestrate.stages.layers.cpu.launch import Command, Program, launch  
 from omni_orchestrate.stages.layers.cpu.linear import Convolution, Linear  # noqa: E402
 
 LAYER = [(4096, 1024), (1024, 2048), (6144, 1024), (1024, 3072)]
-ROWS, STEPS = TARGET.tile_rows, 1 << 18
+ROWS, STEPS, BUSY_SECONDS = TARGET.tile_rows, 1 << 18, 3
 
 
 @Compiled
@@ -69,8 +72,8 @@ def peak(bits: int) -> float:
     return tasks * STEPS * ROWS * 2 * v.LANES * (32 // bits) / seconds
 
 
-def decoder_products(bits: int, layers: int, rows: int) -> float:
-    """Seconds for the products of so many layers, which all have weights of their own."""
+def decoder_products(bits: int, layers: int, rows: int) -> Callable[[], object]:
+    """Runs the products of so many layers, which all have weights of their own."""
     weights = [torch.randn(shape) for shape in LAYER]
     linears = [(Linear(weight, None, bits), weight.shape[1]) for _ in range(layers) for weight in weights]
 
@@ -79,7 +82,25 @@ def decoder_products(bits: int, layers: int, rows: int) -> float:
             linear(x[:, :inputs])
         return []
 
-    return best(partial(Program(products, x := torch.randn(rows, 3072)), x))
+    return partial(Program(products, x := torch.randn(rows, 3072)), x)
+
+
+def _keep_busy(barrier: Any) -> int:
+    torch.set_num_threads(local_cpus())
+    (work := decoder_products(4, 5, 8))()
+    barrier.wait()
+    count, until = 0, time.perf_counter() + BUSY_SECONDS
+    while time.perf_counter() < until:
+        work()
+        count += 1
+    return count
+
+
+def passes_of(processes: int) -> int:
+    """Of the code predictor, in all, when each process runs on every core. A stage would also take fewer threads."""
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as manager, context.Pool(processes) as pool:
+        return sum(pool.map(_keep_busy, [manager.Barrier(processes)] * processes, 1))
 
 
 def main() -> None:
@@ -98,7 +119,7 @@ def main() -> None:
         for rows in batches:
             report(
                 f"{name}, int{bits}, {rows} rows",
-                decoder_products(bits, layers, rows),
+                best(decoder_products(bits, layers, rows)),
                 count * size,
                 count * rows,
                 bits,
@@ -107,6 +128,7 @@ def main() -> None:
         convolve = Convolution(weight := torch.randn(width, 7, width), torch.zeros(width), 3, (torch.ones(width),) * 2)
         seconds = best(partial(convolve, torch.randn(1, columns, width), torch.zeros(1, 18, width), None))
         report(f"Snake and 7 taps, int16, {width} channels", seconds, weight.nbytes / 2, weight.numel() * columns, 16)
+    print(f"Three busy processes together do {passes_of(3) / passes_of(1):.2f} × the work of one alone")
 
 
 if __name__ == "__main__":

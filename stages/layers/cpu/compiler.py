@@ -61,7 +61,7 @@ def _cache_folder() -> Path | None:
 
 
 def _is_private(folder: Path) -> bool:
-    """Makes the folder. What is in it gets run, so it must belong to this user, and nobody else may write to it."""
+    """Makes the folder. What is in it gets run, so it must belong to this user, and not be open to all."""
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()

@@ -77,6 +77,9 @@ class ArmDotProduct(Portable):
     # As assembly, since LLVM knows of this extension only on the CPUs that it knows by name.
     _SDOT = ".arch_extension dotprod\nsdot $0.4s, $2.16b, $3.16b"
 
+    def __init__(self) -> None:
+        binding.initialize_native_asmparser()
+
     def dot_int8(self, builder: Builder, sums: Value, weights: Value, word: Value) -> Value:
         inputs, halves = _as(builder, I8, splat(builder, word, 4)), []
         for lanes in (range(4), range(4, 8)):
