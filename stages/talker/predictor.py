@@ -8,7 +8,6 @@ from torch import Tensor
 
 from ..engine import sampler
 from ..engine.block_pool import BLOCK, blocks_for
-from ..errors import SetupError
 from ..layers.attention import attend
 from ..layers.config import DecoderConfig
 from ..layers.decoder import Attend, Decoder, Variant
@@ -40,8 +39,6 @@ class CodePredictor:
         """`embeddings` has a table for each codebook, at the talker's width, and `narrow` takes that to this decoder's.
         `heads` has a stored [codes, width] for each codebook but the first."""
         self.codebooks, self.vocabulary = len(embeddings), config.vocab_size
-        if any(len(head) > len(table.table) for head, table in zip(heads, embeddings[1:], strict=True)):
-            raise SetupError("a head of its code predictor has more codes than that codebook's embedding")
         positions = blocks_for(self.codebooks) * BLOCK if weights.bits else self.codebooks
         shape = (config.num_hidden_layers, max_batch, positions, 2 * config.num_key_value_heads, config.head_dim)
         cache = torch.empty(shape, dtype=weights.dtype, device=weights.device)

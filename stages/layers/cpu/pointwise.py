@@ -65,15 +65,16 @@ def rotate(heads: Tensor, scales: Tensor | None, cos: Tensor, sin: Tensor, eps: 
 
 @Compiled
 def _embed(
-    first: int, end: int, _: int, __: Floats, ids: Longs, table: Bytes, pitch: int, out: Floats, width: int
+    first: int, end: int, _: int, __: Floats, ids: Longs, table: Bytes, last: int, pitch: int, out: Floats, width: int
 ) -> None:
     for row in range(first, end):
+        source = table + min(ids[row], last) * pitch
         for at in range(0, width, LANES):
-            store_some(out + (row * width + at), load_bfloat16(table + (ids[row] * pitch + 2 * at)), width - at)
+            store_some(out + (row * width + at), load_bfloat16(source + 2 * at), width - at)
 
 
 class Embedding:
-    """A table in bfloat16, for ids that a kernel has drawn. It does not check them."""
+    """A table in bfloat16, for ids that a kernel has drawn. One past its end reads its last row."""
 
     def __init__(self, table: Tensor) -> None:
         self._width, table = table.shape[1], table.to(torch.bfloat16).contiguous()
@@ -81,5 +82,6 @@ class Embedding:
 
     def __call__(self, ids: Tensor) -> Tensor:
         out, command = empty(len(ids), self._width), by_rows(_embed, len(ids), self._width)
-        launch(command.bind(ids=ids, table=self._table, pitch=2 * self._table.stride(0), out=out, width=self._width))
+        command.bind(table=self._table, last=len(self._table) - 1, pitch=2 * self._table.stride(0))
+        launch(command.bind(ids=ids, out=out, width=self._width))
         return out

@@ -167,8 +167,8 @@ def test_the_norm_and_the_rotary_positions_equal_their_twins(dim):
 
 @pytest.mark.parametrize("width", [1, 48, 70])
 def test_an_embedding_equals_torchs(width):
-    table, ids = torch.randn(9, width).bfloat16(), torch.tensor([8, 0, 3, 8])
-    assert torch.equal(pointwise.Embedding(table)(ids), F.embedding(ids, table).float())
+    table, ids = torch.randn(9, width).bfloat16(), torch.tensor([8, 0, 3, 10**9])
+    assert torch.equal(pointwise.Embedding(table)(ids), F.embedding(ids.clamp(max=8), table).float())
 
 
 @pytest.mark.parametrize("vocabulary", [1, 13, 2051])
