@@ -9,7 +9,7 @@ from torch import Tensor
 from ..errors import SetupError
 from ..loading.checkpoint import Weights
 from .config import DecoderConfig
-from .kernels import GroupedExperts, Kernel, LoopedExperts, load_linear, load_mlp, load_projection
+from .kernels import GroupedExperts, Kernel, LoopedExperts, load_linear, load_mlp, load_projection, scaled
 from .pointwise import pointwise_for
 from .rotary import Rotary
 
@@ -73,24 +73,21 @@ class _Layer:
         width, dim = config.hidden_size, config.head_dim
         heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
         attention = weights / "self_attn"
+        out_scale, mlp_scale = (
+            weights.get(f"{name}_layer_scale.scale", width) if variant.layer_scale else None
+            for name in ("self_attn", "mlp")
+        )
         self.norm = weights.get("input_layernorm.weight", width)
         sizes = {"q_proj": heads * dim, "k_proj": kv_heads * dim, "v_proj": kv_heads * dim}
         self.qkv = load_projection(attention, width, sizes, config.attention_bias or variant.qkv_bias)
-        self.out = load_projection(attention, heads * dim, {"o_proj": width}, config.attention_bias)
+        self.out = load_projection(attention, heads * dim, {"o_proj": width}, config.attention_bias, out_scale)
         self.qk_norm = _read_qk_norm(attention, config) if variant.qk_norm else None
         self.mlp_norm = weights.get("post_attention_layernorm.weight", width)
         self.mlp: Kernel
         if config.has_experts(index):
-            self.mlp = _Mixture(weights / "mlp", config)
+            self.mlp = scaled(_Mixture(weights / "mlp", config), mlp_scale)
         else:
-            self.mlp = load_mlp(weights / "mlp", width, config.intermediate_size, config.mlp_bias)
-        if variant.layer_scale:
-            self.out = _scaled(self.out, weights.get("self_attn_layer_scale.scale", width))
-            self.mlp = _scaled(self.mlp, weights.get("mlp_layer_scale.scale", width))
-
-
-def _scaled(kernel: Kernel, scale: Tensor) -> Kernel:
-    return lambda x: kernel(x).mul_(scale)
+            self.mlp = load_mlp(weights / "mlp", width, config.intermediate_size, config.mlp_bias, mlp_scale)
 
 
 class Decoder:

@@ -139,17 +139,28 @@ def load_linear(weights: Weights, inputs: int, outputs: dict[str, int], bias: bo
     return linear(weights, *_read_linear(weights, inputs, outputs, bias))
 
 
-def load_projection(weights: Weights, inputs: int, outputs: dict[str, int], bias: bool) -> Kernel:
-    """As `load_linear`, within a decoder's layer."""
-    stored = _read_linear(weights, inputs, outputs, bias)
-    return _quantized(*stored, weights.bits) if weights.bits else linear(weights, *stored)
+def scaled(kernel: Kernel, scale: Tensor | None) -> Kernel:
+    return kernel if scale is None else lambda x: kernel(x).mul_(scale)
 
 
-def load_mlp(weights: Weights, width: int, inner: int, bias: bool = False) -> Kernel:
+def load_projection(
+    weights: Weights, inputs: int, outputs: dict[str, int], bias: bool, scale: Tensor | None = None
+) -> Kernel:
+    """As `load_linear`, within a decoder's layer. Its outputs are multiplied by `scale`."""
+    weight, biases = _read_linear(weights, inputs, outputs, bias)
+    if not weights.bits:
+        return scaled(linear(weights, weight, biases), scale)
+    if scale is not None:  # it goes into the weights, since a program replays only kernels
+        weight, biases = weight * scale[:, None], None if biases is None else biases * scale
+    return _quantized(weight, biases, weights.bits)
+
+
+def load_mlp(weights: Weights, width: int, inner: int, bias: bool = False, scale: Tensor | None = None) -> Kernel:
     """A decoder's gated MLP. On quantised weights, the gate is part of the first product."""
     stored = _read_linear(weights, width, {"gate_proj": inner, "up_proj": inner}, bias)
     gate_up = _quantized(*stored, weights.bits, gated=True) if weights.bits else linear(weights, *stored)
-    down = load_projection(weights, inner, {"down_proj": width}, bias)
+    del stored
+    down = load_projection(weights, inner, {"down_proj": width}, bias, scale)
     return (lambda x: down(gate_up(x))) if weights.bits else _gated_mlp(weights, gate_up, down)
 
 

@@ -3,8 +3,8 @@
 Sharing torch's threads means that no second pool spins beside them, and that `torch.set_num_threads` rules both.
 
 A kernel's work is cut into tasks. A thread takes the tasks of its own share, and then what is left of the others'. So
-nobody waits for a thread that is late or has lost its core, unless that thread holds a task. A thread that must wait
-spins briefly and then sleeps.
+until the run ends, nobody waits for a thread that is late or has lost its core, unless that thread holds a task. A
+thread that must wait spins briefly and then sleeps.
 """
 
 import ctypes

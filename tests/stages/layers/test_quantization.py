@@ -1,5 +1,7 @@
 """Quantised weights: their error against plain arithmetic, and the decoder on the CPU kernels against transformers."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,8 +11,13 @@ from support.tiny_llms import DEPTH, alone, greedy, make_llm, prefilled, prompt,
 
 from omni_orchestrate.stages import SetupError
 from omni_orchestrate.stages.engine import cpu_cache
+from omni_orchestrate.stages.engine.block_pool import RESERVED
+from omni_orchestrate.stages.engine.kv_cache import GatheredCache
+from omni_orchestrate.stages.engine.sequence import Row
 from omni_orchestrate.stages.layers import kernels, pointwise
+from omni_orchestrate.stages.layers.config import DecoderConfig
 from omni_orchestrate.stages.layers.cpu.linear import Linear
+from omni_orchestrate.stages.layers.decoder import Decoder, Variant
 from omni_orchestrate.stages.loading.checkpoint import Checkpoint, Weights
 
 LAYERS = list(range(DEPTH + 1))
@@ -100,6 +107,17 @@ def test_but_for_its_rounding_the_decoder_equals_transformers(tmp_path, monkeypa
     for ids, (given, states) in zip(prompts, answers(), strict=True):
         assert given == greedy(reference, ids, 10)
         assert state_error(states, states_of(reference, ids + given[:-1], LAYERS)) < 1e-4
+
+
+def test_a_program_keeps_the_scales_of_a_layers_outputs(llm):
+    exact = Weights(Checkpoint(str(llm[0])), torch.device("cpu"), torch.float32, random=True)
+    config, x, outputs = exact.checkpoint.section("", DecoderConfig), noise(9, 48), []
+    config.attention_bias = config.mlp_bias = True
+    for kind, weights in ((GatheredCache, exact), (cpu_cache.CpuPagedCache, exact.rounded("int8"))):
+        cache = kind(Decoder(weights, config, Variant(layer_scale=True)), 1, 1, 16)
+        sequence = SimpleNamespace(slot=0, block_table=[RESERVED], position=lambda at: (at,) * 3)
+        outputs.append(cache.forward(x, *cache.describe([Row(sequence, 9, 0, 9)], decode_step=False), ())[0])
+    assert state_error(*outputs) < 0.06
 
 
 def test_only_a_few_sets_of_hidden_layers_keep_a_program(llm):
