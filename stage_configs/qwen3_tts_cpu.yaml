@@ -14,6 +14,7 @@ stages:
     inputs: [talker.frames]
     worker: talker  # they take turns on all the cores, so neither spins while the other works
     dtype: fastest
+    ramp_chunks: true  # each chunk reads all of the codec's weights, so a slow CPU gains no slack on chunks of one frame
     pad_batches: false
     params:
       chunk_frames: auto  # the first frame leaves alone, and chunks grow as the stream's slack does

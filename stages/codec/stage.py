@@ -1,6 +1,7 @@
 """The `codec` stage: codec frames in, audio out, in chunks that grow with the stream's slack."""
 
 import hashlib
+import time
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
@@ -18,6 +19,9 @@ from ..payloads import Array, Audio, Frames
 
 LONGEST_CHUNK = 64
 _KEPT_BYTES = 256 << 20  # of states
+# On a ramp, a chunk may be this share of the frames so far, up to a size whose fixed cost is small beside its work.
+_RAMP_SHARE, _RAMP_TOP = 1 / 3, 8
+_STALLED_SECONDS = 0.25  # with no new frame for so long, a ramp stops waiting
 _NOT_FINITE = "the codec made a sample that is NaN or infinite. If it runs in 16 bits, set its `dtype: float32`."
 Chunk = Annotated[int, Meta(ge=1, le=LONGEST_CHUNK)]
 
@@ -25,6 +29,7 @@ Chunk = Annotated[int, Meta(ge=1, le=LONGEST_CHUNK)]
 class CodecOptions(ModelOptions, frozen=True):
     dtype: CodecDType = "auto"  # type: ignore[assignment]
     max_batch: Annotated[int, Meta(ge=1, le=4096)] = 4
+    ramp_chunks: bool = False  # `auto` also grows with the stream's age, so that a slow CPU does not stay at one frame
 
 
 class CodecParams(Settings, frozen=True):
@@ -35,9 +40,12 @@ class CodecParams(Settings, frozen=True):
 class _CodecJob:
     job: Job
     frame_seconds: float
+    ramps: bool
     state: Any = None  # the vocoder's
     frames: list[Array] = field(default_factory=list)
     chunks: int = 0
+    sent: int = 0  # frames
+    last_arrival: float = 0
     ended: bool = False
     unheard: int = 0  # of `frames`, those of the context, which come first
     context_key: bytes = b""
@@ -63,7 +71,14 @@ class _CodecJob:
         # It waits for a larger chunk only while the player has more than twice that chunk to play.
         if self.job.slack > 2 * self.frame_seconds * min(n for n in CODEC_CHUNKS if n > have):
             return 0
-        return max(size for size in CODEC_CHUNKS if size <= have)
+        if self.ramps and time.monotonic() - self.last_arrival < _STALLED_SECONDS:
+            least = _largest_chunk(min(max(self.sent * _RAMP_SHARE, 1), _RAMP_TOP))
+            return _largest_chunk(have) if have >= least else 0
+        return _largest_chunk(have)
+
+
+def _largest_chunk(frames: float) -> int:
+    return max(size for size in CODEC_CHUNKS if size <= frames)
 
 
 class Codec(Stage):
@@ -82,7 +97,7 @@ class Codec(Stage):
         from ..loading.checkpoint import Weights
         from .family import load_vocoder
 
-        self._max_batch = setup.options.max_batch
+        self._max_batch, self._ramps = setup.options.max_batch, setup.options.ramp_chunks
         self._vocoder = load_vocoder(Weights.of(setup), setup.options, LONGEST_CHUNK)
         self._cores, self._batch_size = Cores(setup.device, setup.threads), 0
         self._streams: dict[Job, _CodecJob] = {}
@@ -96,7 +111,7 @@ class Codec(Stage):
         return Gauges(self._batch_size)
 
     def add(self, job: Job) -> None:
-        self._streams[job] = _CodecJob(job, self._vocoder.frame_seconds)
+        self._streams[job] = _CodecJob(job, self._vocoder.frame_seconds, self._ramps)
 
     def wants_input(self, job: Job) -> bool:
         return len(self._streams[job].frames) < self._streams[job].most
@@ -112,6 +127,7 @@ class Codec(Stage):
             else:
                 stream.frames, stream.unheard = list(data.context), len(data.context)
         stream.frames.extend(self._checked(data.codes))
+        stream.last_arrival = time.monotonic()
         self._with_frames.setdefault(job, self._streams[job])
 
     def _checked(self, codes: Array) -> Array:
@@ -147,7 +163,7 @@ class Codec(Stage):
             if not np.isfinite(samples).all():
                 stream.job.fail(FloatingPointError(_NOT_FINITE))
             elif not stream.unheard:
-                stream.chunks += 1
+                stream.chunks, stream.sent = stream.chunks + 1, stream.sent + count
                 stream.job.emit("audio", Audio(samples, self._vocoder.sample_rate))
             elif not (unheard := stream.unheard - count):
                 stream.unheard, self._after_contexts[stream.context_key] = 0, state.copy()

@@ -153,6 +153,20 @@ def test_codec_chunks_grow_with_slack_and_the_sound_is_the_same(tts, slack, size
     assert_same_sound(audio(job), decoded(voice, LONG[:40], chunk_frames=40))
 
 
+def test_on_a_ramp_chunks_grow_with_no_slack_and_no_frame_waits_for_a_stalled_talker(tts, monkeypatch):
+    voice, now = codec(tts, ramp_chunks=True), [0.0]
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    job = harness.start(voice, inputs=["frames"], playback=playing(0))
+    for frame in LONG[:43]:
+        now[0] += 0.08
+        voice.receive(job, "frames", Frames(frame[None]))
+        voice.step()
+    assert chunks(job) == [1] * 6 + [2] * 3 + [4] * 3 + [8] * 2
+    now[0] += 0.3
+    harness.run(voice, job)
+    assert_same_sound(audio(job), decoded(voice, LONG[:43], chunk_frames=43))
+
+
 def test_a_codec_that_is_behind_catches_up_in_large_chunks_and_serves_the_starved_first(tts):
     voice = codec(tts, max_batch=1)
     fed, starved = decode(voice, LONG[:31], playback=playing(3)), decode(voice, LONG[:31], playback=playing(0))
