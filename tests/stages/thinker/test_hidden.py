@@ -29,8 +29,7 @@ class Asking(Stage):
 """
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("engine", BOTH)
+@pytest.mark.parametrize("engine", [pytest.param("native", marks=pytest.mark.slow), *BOTH[1:]])
 def test_each_reader_gets_the_layers_and_positions_that_it_named(omni_checkpoint, tmp_path, engine):
     (readers := tmp_path / "readers.py").write_text(READERS)
     thinker = {"engine": engine, "hidden_layers": [1, -1], "extract_layers": [1, 2, 3, 4], "context": 1024}
