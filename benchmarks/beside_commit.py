@@ -73,14 +73,14 @@ def text(pipeline: Pipeline) -> dict[str, float]:
     )
 
 
-def real_time_streams(pipeline: Pipeline) -> int:
-    """The most streams of 12 s, begun half a second apart, of which none has a gap after a buffer of 0.25 s."""
-    for count in range(1, len(TEXTS) + 1):
+def buffers_needed(pipeline: Pipeline) -> list[float]:
+    """For 1 to 4 streams of 12 s, begun half a second apart: the seconds of buffer with which none has a gap."""
+    needed = []
+    for count in range(1, 5):
         with ThreadPoolExecutor(count) as pool:
             starts = list(pool.map(lambda index: earliest_start(pipeline, TEXTS[index], 150, index / 2), range(count)))
-        if any(start > first + 0.25 for start, first in starts):
-            return count - 1
-    return count
+        needed.append(round(max(start - first for start, first in starts), 2))
+    return needed
 
 
 def idle_share(pipeline: Pipeline) -> float:
@@ -88,7 +88,7 @@ def idle_share(pipeline: Pipeline) -> float:
     workers = [psutil.Process(pid) for pid in {replica.pid for replica in pipeline.status()}]
     before = sum(sum(worker.cpu_times()[:2]) for worker in workers)
     time.sleep(5)
-    return (sum(sum(worker.cpu_times()[:2]) for worker in workers) - before) / 5
+    return round((sum(sum(worker.cpu_times()[:2]) for worker in workers) - before) / 5, 3)
 
 
 def serve(graph: str, overrides: str) -> None:
@@ -151,10 +151,8 @@ def main() -> int:
                 for _, (index, side) in itertools.product(range(arguments.rounds), enumerate([old, new])):
                     for name, seconds in side.ask(work).items():
                         figures[name][index].append(seconds)
-                for function in [real_time_streams, idle_share] if work is speech else []:
-                    print(
-                        f"{function.__name__}: {old.ask(function):.3g} before, {new.ask(function):.3g} now", flush=True
-                    )
+                for function in [buffers_needed, idle_share] if work is speech else []:
+                    print(f"{function.__name__}: {old.ask(function)} before, {new.ask(function)} now", flush=True)
             for _, (index, tree) in itertools.product(range(arguments.starts), enumerate([before, now])):
                 with Side(tree, graph, overrides) as side:
                     figures[start][index].append(side.start_seconds)
