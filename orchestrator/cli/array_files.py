@@ -2,7 +2,7 @@
 
 import zipfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -49,8 +49,8 @@ def _parts(value: Any) -> dict[Any, Any] | None:
         return asdict(value)
     if isinstance(value, list | tuple):
         return dict(enumerate(value))
-    if hasattr(value, "__dataclass_fields__"):
-        return dict(vars(value))
+    if is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in fields(value)}
     return value if isinstance(value, dict) else None
 
 

@@ -1,5 +1,6 @@
 """Every output that holds arrays is saved as a file that NumPy opens."""
 
+import dataclasses
 from contextlib import closing
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import torch
 from support.running import cli, results_in
 
 from omni_orchestrate import Result
+from omni_orchestrate.cli.array_files import Arrays
 from omni_orchestrate.cli.output_folder import OutputFolder
 from omni_orchestrate.stages import Embedding, Hidden
 
@@ -54,3 +56,9 @@ def test_tensors_keep_their_values_and_the_fields_around_them(tmp_path):
     assert failed["hidden"] is None and not list(tmp_path.glob("b*"))
     with closing(OutputFolder(tmp_path, exclusive=True)) as folder:
         assert folder.foreign_file("a", [], outputs) is None
+
+
+def test_a_dataclass_with_slots_is_saved_by_its_fields():
+    kind = dataclasses.make_dataclass("Pitch", ["hertz", "step"], slots=True)
+    values = Arrays.of(kind(np.arange(3), 0.5)).values
+    assert {name: array.tolist() for name, array in values.items()} == {"hertz": [0, 1, 2], "step": 0.5}
