@@ -84,7 +84,7 @@ def listen(clips: list[Clip]) -> None:
     options = {name: shipped[name] for name in ("quantization", "pad_seconds")}
     listener = harness.build(Listener, shipped["model"], ["audio"], threads=1, **options)
     for clip in clips:
-        job = harness.start(listener, inputs=["audio"], **shipped["params"])
+        job = harness.start(listener, inputs=["audio"], pad_seconds=shipped["pad_seconds"], **shipped["params"])
         listener.receive(job, "audio", clip.audio)
         listener.end(job, "audio")
         harness.run(listener, job)

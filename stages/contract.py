@@ -25,6 +25,7 @@ class Setup:
     """What a stage is built from."""
 
     options: Any  # an instance of the stage's `Options`
+    other_options: Sequence[Any] = ()  # those of later graphs that share the stage, which differ in `request_options`
     name: str = "stage"
     model: str | None = None
     device: str = "cpu"
@@ -201,6 +202,8 @@ class Stage:
     resumable: ClassVar[bool] = False
     movable: ClassVar[bool] = True  # False if resuming cuts a job short, so that only a crash may cause it
     path_options: ClassVar[frozenset[str]] = frozenset()  # those that name a path, which starts at the graph's folder
+    # Options that are params too. A request brings its graph's values, so graphs that differ in them share the stage.
+    request_options: ClassVar[frozenset[str]] = frozenset()
     journal_entry: ClassVar[Any] = Any  # the type that `Job.record` takes
     # True promises that each output port starts at `Job.output_starts`, however the input is cut into pieces.
     seeks: ClassVar[bool] = False

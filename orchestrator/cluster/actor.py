@@ -121,6 +121,7 @@ def _build(spec: ReplicaSpec, threads: int, wake: Waker) -> Stage:
     return kind.load(
         Setup(
             options=typed(with_gpu_defaults(kind, spec.options, spec.assignment.gpus), kind.Options),
+            other_options=[typed(options, kind.Options) for options in spec.other_options],
             name=spec.assignment.stage,
             model=spec.model,
             device="cuda" if spec.assignment.gpus else "cpu",

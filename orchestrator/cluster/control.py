@@ -65,6 +65,7 @@ class ReplicaSpec(Struct, frozen=True):
     uses: str
     stage_folder: str
     options: dict[str, Any]
+    other_options: tuple[dict[str, Any], ...]
     model: str | None
     inputs: frozenset[str]
     outputs: frozenset[str]

@@ -194,10 +194,12 @@ def _needed_edges(graph: Graph, request: Request) -> list[Edge]:
 
 
 def _stage_plan(graph: Graph, stage: str, request: Request, seed: int, edges: list[Edge]) -> StagePlan:
+    node = graph.nodes[stage]
     try:
-        params, routing = graph.nodes[stage].params(request.params.get(stage, {}))
+        params, routing = node.params(request.params.get(stage, {}))
     except Invalid as error:
         raise RequestError(f"`params`: stage '{stage}' {error}") from None
+    params = {key: value for key, value in node.options.items() if key in node.kind.request_options} | params
     name = f"{seed if routing.seed is None else routing.seed}/{stage}"
     own_seed = int.from_bytes(hashlib.sha256(name.encode()).digest()[:8]) >> 1
     return StagePlan(params, own_seed, routing.replica, routing.affinity, _spoken_ports(graph, stage, edges))

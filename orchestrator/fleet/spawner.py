@@ -152,6 +152,7 @@ class Spawner:
             uses=node.config.uses,
             stage_folder=str(node.folder),
             options=node.options,
+            other_options=node.other_options,
             model=self._models.get(node.name),
             inputs=frozenset(edge.target_port for edge in graph.inputs_of(node.name)),
             outputs=frozenset(edge.source_port for edge in graph.edges if edge.source == node.name),

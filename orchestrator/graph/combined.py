@@ -50,7 +50,10 @@ class CombinedGraph(Graph):
             identity = [_identity(graph, graph.nodes[stage]) for stage in stages]
             if twin := next((worker for worker in earlier if worker[0] == identity), None):
                 earlier.remove(twin)
-                names |= zip(stages, twin[1], strict=True)
+                for stage, name in zip(stages, twin[1], strict=True):
+                    names[stage], shared = name, self.nodes[name]
+                    other_options = (*shared.other_options, graph.nodes[stage].options)
+                    self.nodes[name] = dataclasses.replace(shared, other_options=other_options)
                 continue
             for node in (graph.nodes[stage] for stage in stages):
                 names[node.name] = name = free_names[node.name]
@@ -79,15 +82,16 @@ def _names_in(graph: Graph) -> set[str]:
 def _identity(graph: Graph, node: StageNode) -> dict[str, Any]:
     """Returns all that a stage is loaded and placed with, but for `threads`.
 
-    Its name, its params and the sources of its inputs are not among these, since each request brings its own.
+    Each request brings the rest: the stage's name, its params and `request_options`, and the sources of its inputs.
     """
     config = node.config
+    options = {key: value for key, value in node.options.items() if key not in node.kind.request_options}
     ports = {edge.target_port for edge in graph.inputs_of(node.name)}
     return {
         "code": find_object(config.uses, node.folder) if ":" in config.uses else config.uses,
         "model": node.model,
-        "options": asdict(convert(node.options, node.kind.Options, "option")),
-        "given": set(node.options) if config.gpus or node.device == "cuda" else None,  # a GPU has other defaults
+        "options": asdict(convert(options, node.kind.Options, "option")),
+        "given": set(options) if config.gpus or node.device == "cuda" else None,  # a GPU has other defaults
         "inputs": ports - {"transcripts"} if config.uses == "thinker" else ports,  # it loads the same without them
         "outputs": _LOADED_FOR.intersection(edge.source_port for edge in graph.edges if edge.source == node.name),
         "device": "cpu" if node.device == "auto" and not config.gpus else node.device,

@@ -50,6 +50,7 @@ class StageNode:
     device: Device
     options: dict[str, Any]
     scaling: ReplicaRange | None
+    other_options: tuple[dict[str, Any], ...] = ()  # of the later graphs that share it
 
     @property
     def worker(self) -> str:

@@ -72,7 +72,7 @@ class Listening:
         language = whisper.tokens.language(params.language or "auto")
         if warning := whisper.tokens.check(params.prompt, params.task):
             job.warnings.append(warning)
-        self._settings = Window(np.zeros(0), language, params.prompt, params.task, params.prefix)
+        self._settings = Window(np.zeros(0), language, params.prompt, params.task, params.prefix, params.pad_seconds)
         self.job, self._whisper, self._kept = job, whisper, kept
         self.inlet = Inlet()
         self.state: Step = Pause.WORKED  # what its steps last yielded

@@ -17,12 +17,14 @@ from ..request import Request
 _KEPT_BYTES = 16 << 20  # of transcripts
 _ENTRY_BYTES = 400  # for the key of each, and its place in the cache
 
+PadSeconds = Annotated[float, Meta(ge=5, le=30)] | None  # None: 30, as Whisper was trained
+
 
 class ListenerOptions(Settings, frozen=True):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"  # auto: float32 on the CPU, bfloat16 on a GPU
     weights: Literal["checkpoint", "random"] = "checkpoint"
     quantization: Literal["auto", "none", "int8"] = "none"  # auto: int8 on the CPU, none on a GPU
-    pad_seconds: Annotated[float, Meta(ge=5, le=30)] | None = None  # None: 30, as Whisper was trained
+    pad_seconds: PadSeconds = None
 
 
 class ListenerParams(Settings, frozen=True):
@@ -31,6 +33,7 @@ class ListenerParams(Settings, frozen=True):
     task: Literal["transcribe", "translate"] = "transcribe"  # translate: into English
     prefix: Annotated[str, Meta(max_length=1024)] = ""  # the transcript starts with these words, as captions need
     allow_silence: bool = False  # False refuses a last message with no speech and no text, which has no answer
+    pad_seconds: PadSeconds = None
 
 
 class Listener(Stage):
@@ -46,6 +49,7 @@ class Listener(Stage):
     on_request = frozenset({"segments", "words", "transcription"})
     Options = ListenerOptions
     Params = ListenerParams
+    request_options = frozenset({"pad_seconds"})
     role = Role.LISTENS
     needs_model = True
     pin_model = staticmethod(pin)
@@ -61,8 +65,9 @@ class Listener(Stage):
         from .scheduler import Scheduler
         from .whisper import Whisper
 
-        self._whisper = Whisper(Weights.of(setup), setup.options.pad_seconds, setup.options.quantization)
-        self._whisper.warm_up()
+        self._whisper = Whisper(Weights.of(setup), setup.options.quantization)
+        for pad_seconds in dict.fromkeys(options.pad_seconds for options in (setup.options, *setup.other_options)):
+            self._whisper.warm_up(pad_seconds)
         find_speech(np.zeros(RATE), 0)  # loads the detector
         # Each turn of a chat brings all earlier sounds again. A crash loses nothing but time: they are heard the same.
         kept = LRUCache[bytes, bytes](_KEPT_BYTES, lambda packed: len(packed) + _ENTRY_BYTES)

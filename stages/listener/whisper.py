@@ -1,8 +1,10 @@
 """Decodes a batch of windows with Whisper, greedily. On a CPU, no window's result depends on the others."""
 
 import math
+from collections import defaultdict
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
@@ -44,6 +46,7 @@ class Window(NamedTuple):
     prompt: str = ""
     task: Task = "transcribe"
     prefix: str = ""  # the text starts with this
+    pad_seconds: float | None = None  # it is padded with silence to this length. None: 30, as Whisper was trained
     usual_language: str | None = None  # holds unless another is detected for certain
 
 
@@ -88,8 +91,7 @@ class _Attempt:
 
 
 class Whisper:
-    def __init__(self, weights: Weights, least_seconds: float | None, quantization: Quantization = "none") -> None:
-        """It pads a window to `least_seconds`, or else to the 30 s that it was trained on."""
+    def __init__(self, weights: Weights, quantization: Quantization = "none") -> None:
         checkpoint = weights.checkpoint
         if checkpoint.model_type != "whisper":
             raise SetupError(
@@ -105,24 +107,26 @@ class Whisper:
             raise SetupError(f"model '{checkpoint.model}' does not take sound at {RATE:,} Hz, as the listener needs")
         self.window_samples: int = self._spectrogram.n_samples
         self._stride = self.window_samples // config.max_source_positions
-        self._least = self.window_samples if least_seconds is None else round(least_seconds * RATE)
         self.tokens = WhisperTokens(weights, config)
         self._encoder = WhisperEncoder(weights / "model" / "encoder", config)
-        # Two thirds of int8's error arise in the decoder. Only a stage that also shortens the padding accepts them.
-        finer = replace(weights, bits=16) if weights.bits and least_seconds is None else weights
-        self._decoder = WhisperDecoder(finer / "model" / "decoder", config)
+        self._load_decoder = cache(
+            lambda bits: WhisperDecoder(replace(weights, bits=bits) / "model" / "decoder", config)
+        )
 
         on_cpu, element = weights.device.type == "cpu", 2 if weights.bits else weights.dtype.itemsize
         window_bytes = 2 * config.decoder_layers * config.max_source_positions * config.d_model * element
         self.batch_size = min(_MOST_WINDOWS, max(1, _BATCH_BYTES * (1 if on_cpu else 8) // window_bytes))
-        if on_cpu and not weights.bits and not self._decoder.is_batch_invariant(self.batch_size):
+        if on_cpu and not weights.bits and not self._decoder(None).is_batch_invariant(self.batch_size):
             self.batch_size = 1
         self._tells_silence = True  # whisper-large-v3-turbo does not: its no-speech probability is always near 0
-        self._spare: dict[tuple[int, ...], Batch] = {}  # the last of one window, so that a turn need not make its own
+        # Each decoder's last batch of one window, by its length, so that a turn need not make its own.
+        self._spare: defaultdict[WhisperDecoder, dict[tuple[int, ...], Batch]] = defaultdict(dict)
 
-    def warm_up(self) -> None:
+    def warm_up(self, pad_seconds: float | None = None) -> None:
+        """Loads and runs what windows with that padding need."""
+        self._decoder(pad_seconds)
         if self._weights.device.type != "meta":
-            silence = Window(np.zeros(RATE // 10, np.float32))
+            silence = Window(np.zeros(RATE // 10, np.float32), pad_seconds=pad_seconds)
             for _ in self._attempt([attempt := _Attempt(silence, self._padded(silence))]):
                 pass
             self._tells_silence = attempt.no_speech > 0.01
@@ -139,8 +143,13 @@ class Whisper:
             attempts[index] = self._better(attempts[index], second)
         return [self._result(attempt) for attempt in attempts]
 
+    def _decoder(self, pad_seconds: float | None) -> WhisperDecoder:
+        # Two thirds of int8's error arise in the decoder. Only a window that also shortens its padding accepts them.
+        return self._load_decoder(16 if self._weights.bits and pad_seconds is None else self._weights.bits)
+
     def _padded(self, window: Window) -> int:
-        wanted = max(self._least, len(window.samples) + _LEAST_PADDING)
+        least = round(window.pad_seconds * RATE) if window.pad_seconds else self.window_samples
+        wanted = max(least, len(window.samples) + _LEAST_PADDING)
         return min(self.window_samples, wanted // self._stride * self._stride)
 
     def _another_way(self, first: _Attempt) -> _Attempt | None:
@@ -166,36 +175,40 @@ class Whisper:
         return first if first.no_speech <= _DOUBTFUL and 2 * without >= with_prompt else second
 
     def _attempt(self, attempts: list[_Attempt]) -> Generator[None, None, None]:
-        for start in range(0, len(attempts), self.batch_size):
-            if start:
-                yield
-            yield from self._decode(attempts[start : start + self.batch_size])
+        by_decoder = defaultdict[WhisperDecoder, list[_Attempt]](list)
+        for attempt in attempts:
+            by_decoder[self._decoder(attempt.window.pad_seconds)].append(attempt)
+        for decoder, own in by_decoder.items():
+            for start in range(0, len(own), self.batch_size):
+                if own[start] is not attempts[0]:
+                    yield
+                yield from self._decode(decoder, own[start : start + self.batch_size])
 
     @torch.inference_mode()
-    def _decode(self, attempts: list[_Attempt]) -> Generator[None, None, None]:
+    def _decode(self, decoder: WhisperDecoder, attempts: list[_Attempt]) -> Generator[None, None, None]:
         lengths = tuple(attempt.padded // self._stride for attempt in attempts)
-        batch = self._spare.pop(lengths, None) or self._decoder.batch(list(lengths))
+        batch = self._spare[decoder].pop(lengths, None) or decoder.batch(list(lengths))
         for row, attempt in enumerate(attempts):
             batch.put(row, self._encoder(self._features(attempt)))
             yield
         # Without the prompt, which would sway both the language and the belief that someone speaks.
         rows = list(range(len(attempts)))
-        logits = self._decoder.head(batch.step(rows, [0] * len(rows), [[self.tokens.start]] * len(rows))[0])
+        logits = decoder.head(batch.step(rows, [0] * len(rows), [[self.tokens.start]] * len(rows))[0])
         for attempt, own in zip(attempts, logits.float().cpu(), strict=True):
             attempt.no_speech = float(own.softmax(0)[self.tokens.no_speech])
             attempt.languages = self._languages(attempt.window, own)
         running = {row: one for row, one in enumerate(attempts) if one.no_speech <= _NO_SPEECH or one.window.prefix}
         for row, attempt in running.items():
-            self._prefill(batch, row, attempt)
+            self._prefill(decoder, batch, row, attempt)
             if attempt.window.prompt:
                 yield
         steps = 0
         while running := {row: attempt for row, attempt in running.items() if self._goes_on(attempt)}:
             if (steps := steps + 1) % _STEPS_A_SLICE == 0:
                 yield
-            running = self._step(batch, running)
+            running = self._step(decoder, batch, running)
         if len(attempts) == 1:
-            self._spare = {lengths: batch}
+            self._spare[decoder] = {lengths: batch}
 
     def _features(self, attempt: _Attempt) -> Tensor:
         samples = attempt.window.samples
@@ -213,9 +226,9 @@ class Whisper:
             return list(dict.fromkeys([window.usual_language, *likeliest]))
         return likeliest
 
-    def _prefill(self, batch: Batch, row: int, attempt: _Attempt) -> None:
+    def _prefill(self, decoder: WhisperDecoder, batch: Batch, row: int, attempt: _Attempt) -> None:
         """Feeds all that comes before the first new token, except for the last id, which the first step feeds."""
-        window, longest = attempt.window, self._decoder.longest
+        window, longest = attempt.window, decoder.longest
         attempt.opening = opening = self.tokens.opening(window.prompt, attempt.languages[0], window.task)
         attempt.ids = self.tokens.encode(window.prefix)[: longest - len(opening)]
         attempt.forced = len(attempt.ids)
@@ -224,13 +237,13 @@ class Whisper:
         for attention in batch.step([row], [0], [ids])[1][len(opening) - 1 :].float().cpu().numpy():
             self._attended(attempt, attention)
 
-    def _step(self, batch: Batch, running: dict[int, _Attempt]) -> dict[int, _Attempt]:
+    def _step(self, decoder: WhisperDecoder, batch: Batch, running: dict[int, _Attempt]) -> dict[int, _Attempt]:
         """Gives each row its next id, and returns those that have not ended."""
         attempts = running.values()
         positions = [len(attempt.opening) + len(attempt.ids) - 1 for attempt in attempts]
         fed = [attempt.ids[-1:] or attempt.opening[-1:] for attempt in attempts]
         hidden, attention = batch.step(list(running), positions, fed)
-        logprobs = self.tokens.allowed(self._decoder.head(hidden), [not attempt.ids for attempt in attempts])
+        logprobs = self.tokens.allowed(decoder.head(hidden), [not attempt.ids for attempt in attempts])
         for own, attempt in zip(logprobs, attempts, strict=True):
             for index, id in attempt.banned:
                 if index == len(attempt.ids):

@@ -89,9 +89,9 @@ def test_whisper_hears_a_batch_as_the_cpu_hears_each_window(card, tmp_path):
     config = {"model_type": "whisper", "d_model": 24, "encoder_layers": 1, "decoder_layers": 2}
     (tmp_path / "config.json").write_text(json.dumps(config))
     noise = np.random.default_rng(0).normal(0, 0.1, 40_000).astype(np.float32)
-    windows = [Window(noise[:1600]), Window(noise), Window(noise[:4000])]
+    windows = [Window(samples, pad_seconds=5) for samples in (noise[:1600], noise, noise[:4000])]
     cpu, gpu = (
-        Whisper(Weights(Checkpoint(str(tmp_path)), device, torch.float32, random=True), 5)
+        Whisper(Weights(Checkpoint(str(tmp_path)), device, torch.float32, random=True))
         for device in (torch.device("cpu"), CUDA)
     )
     for heard, window in zip(hear_windows(gpu, windows), windows, strict=True):

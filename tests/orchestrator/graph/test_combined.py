@@ -30,6 +30,19 @@ def test_shipped_graphs_share_a_voice_and_clashing_names_get_the_graphs():
     assert combined.sharing("talker") == ["talker"] and combined.nodes["talker"].config.threads == 1
 
 
+@pytest.mark.parametrize("order", [("voice_agent", "transcribe"), ("transcribe", "voice_agent")])
+def test_the_agent_and_transcribe_share_a_listener_and_each_request_brings_its_graphs_padding(order):
+    combined, padding = combine(*order), {"voice_agent": 15, "transcribe": None}
+    assert list(combined.nodes) == ["listener", "thinker", "talker", "codec"]
+    listener = combined.nodes["listener"]
+    loaded_for = [options.get("pad_seconds") for options in (listener.options, *listener.other_options)]
+    assert loaded_for == [padding[name] for name in order]
+    content = [{"type": "input_audio", "input_audio": {"data": b"RIFF", "format": "wav"}}]
+    for name in order:
+        plan = plan_request(Graph.load(name), {"messages": [{"role": "user", "content": content}]})
+        assert plan.stages["listener"].params.get("pad_seconds") == padding[name]
+
+
 def test_a_thinker_is_shared_with_and_without_a_listener():
     assert list(combine("voice_chat", "speech_to_speech").nodes) == ["thinker", "talker", "codec", "listener"]
 

@@ -1,6 +1,6 @@
 """Whisper on batches of windows, against transformers' own, on the real openai/whisper-base."""
 
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -12,7 +12,8 @@ from support.questions import spoken
 
 from omni_orchestrate.stages import RequestError
 from omni_orchestrate.stages.listener.hallucinations import Repetition, echoed_words, find_repetition
-from omni_orchestrate.stages.listener.whisper import Whisper, Window
+from omni_orchestrate.stages.listener.whisper import Whisper
+from omni_orchestrate.stages.listener.whisper import Window as FullWindow
 from omni_orchestrate.stages.listener.whisper_decoder import TorchBatch
 from omni_orchestrate.stages.listener.word_times import group_words
 from omni_orchestrate.stages.loading.checkpoint import Checkpoint, Weights
@@ -20,10 +21,12 @@ from omni_orchestrate.stages.loading.checkpoint import Checkpoint, Weights
 RATE = 16_000
 QUESTION, LONGER = "What is the capital of France?", "The bridge was closed for repairs, so we took the longer road."
 
+Window = partial(FullWindow, pad_seconds=15)
+
 
 @cache
-def whisper(quantization, pad_seconds=15):
-    return Whisper(Weights(Checkpoint(listening.MODEL), torch.device("cpu"), torch.float32), pad_seconds, quantization)
+def whisper(quantization):
+    return Whisper(Weights(Checkpoint(listening.MODEL), torch.device("cpu"), torch.float32), quantization)
 
 
 def said(*texts, voice="ljspeech"):
@@ -48,8 +51,8 @@ def mixed():
 @pytest.mark.slow
 def test_float32_gives_the_tokens_of_transformers_with_a_prompt_and_in_translation():
     processor, model = listening._whisper()
-    windows = [Window(said(LONGER), "en", "Roadworks, detour."), Window(said(QUESTION), "de", task="translate")]
-    for window, heard in zip(windows, hear_windows(whisper("none", None), windows), strict=True):
+    windows = [FullWindow(said(LONGER), "en", "Roadworks, detour."), FullWindow(said(QUESTION), "de", task="translate")]
+    for window, heard in zip(windows, hear_windows(whisper("none"), windows), strict=True):
         prompt = {"prompt_ids": processor.get_prompt_ids(window.prompt, return_tensors="pt")} if window.prompt else {}
         inputs = processor(window.samples, sampling_rate=RATE, return_tensors="pt", return_attention_mask=True)
         assert heard.ids == model.generate(**inputs, **prompt, language=window.language, task=window.task)[0].tolist()
@@ -73,13 +76,22 @@ def test_a_window_is_heard_to_the_same_bits_in_a_batch_and_between_the_slices_of
 def test_int8_and_the_joint_batch_of_a_gpu_hear_what_float32_does(monkeypatch):
     model, windows = whisper("none"), mixed()
     exact = hear_windows(model, windows)
-    monkeypatch.setattr(model._decoder, "batch", lambda lengths: TorchBatch(model._decoder, lengths, is_joint=True))
+    decoder = model._decoder(15)
+    monkeypatch.setattr(decoder, "batch", lambda lengths: TorchBatch(decoder, lengths, is_joint=True))
     for joint, int8, heard in zip(
         hear_windows(model, windows), hear_windows(whisper("int8"), windows), exact, strict=True
     ):
         assert (joint.words, joint.logprob) == (heard.words, pytest.approx(heard.logprob, abs=1e-4))
         assert (int8.text, int8.logprob) == (heard.text, pytest.approx(heard.logprob, abs=0.03))
         assert np.median([abs(a[1] - b[1]) for a, b in zip(int8.words, heard.words, strict=True)] or [0]) < RATE / 20
+
+
+def test_windows_of_two_paddings_share_the_encoder_and_each_is_heard_as_it_is_alone():
+    model, windows = whisper("int8"), [kind(said(QUESTION), "en") for kind in (Window, FullWindow, Window)]
+    short, full, again = hear_windows(model, windows)
+    assert [short, full] == [hear_windows(model, [window])[0] for window in windows[:2]] and short == again
+    assert short.text == full.text == QUESTION and short.logprob != full.logprob
+    assert [model._decoder(window.pad_seconds).weights.bits for window in windows] == [8, 16, 8]
 
 
 def test_a_prefix_is_kept_and_its_words_have_their_times():
@@ -101,7 +113,7 @@ def test_noise_gives_no_words_on_a_model_that_cannot_tell_silence(monkeypatch):
     monkeypatch.setattr(model.tokens, "no_speech", 0)  # an id whose probability is near 0, as in large-v3-turbo
     monkeypatch.setattr(model, "_tells_silence", True)
     assert hear_windows(model, [silence])[0].text
-    model.warm_up()
+    model.warm_up(15)
     assert [heard.text for heard in hear_windows(model, [silence, Window(said("Yes."), "en")])] == ["", "Yes."]
 
 
