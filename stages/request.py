@@ -1,5 +1,6 @@
 """A request, as a caller writes it and as every stage sees it."""
 
+import hashlib
 from collections.abc import AsyncIterable, Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -33,3 +34,9 @@ class Request(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     cache_salt: str | None = None
     additional_information: dict[str, Any] = {}
     params: dict[str, dict[str, Any]] = {}
+
+
+def derive_seed(source: int | str, purpose: int | str, bits: int = 63) -> int:
+    """Returns a seed that follows from these two. Stored results depend on it, so it must never change."""
+    digest = hashlib.sha256(f"{source}/{purpose}".encode(errors="surrogatepass")).digest()
+    return int.from_bytes(digest) >> (256 - bits)

@@ -1,6 +1,5 @@
 """Makes a row again, with another seed, while its result is cut, stuck or rejected."""
 
-import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
@@ -12,6 +11,9 @@ from ..errors import StageError
 from ..graph.graph import Graph
 from ..results import Result
 from ..stages import ErrorCode
+from ..stages.request import derive_seed
+
+_SEED_BITS = 31  # which a spreadsheet holds exactly
 
 
 class Reason(StrEnum):
@@ -51,7 +53,7 @@ class Attempts:
     def make(self, fields: dict[str, Any], answer: Callable[[dict[str, Any]], Result]) -> tuple[Result, list[Attempt]]:
         """Returns the last attempt's result, and every attempt. The result has failed unless its attempt passed."""
         if self.limit and "seed" not in fields:
-            fields = fields | {"seed": _derived_seed(fields["id"], 1)}
+            fields = fields | {"seed": derive_seed(fields["id"], 1, _SEED_BITS)}
         attempts: list[Attempt] = []
         request, stage_seeds = fields, dict[str, int]()
         while True:
@@ -86,12 +88,6 @@ class Attempts:
         params, stage_seeds = dict(fields.get("params", {})), {}
         for name, node in self.graph.nodes.items():
             if (own_seed := node.params(params.get(name, {}))[1].seed) is not None:
-                stage_seeds[name] = _derived_seed(own_seed, number)
+                stage_seeds[name] = derive_seed(own_seed, number, _SEED_BITS)
                 params[name] = params.get(name, {}) | {"seed": stage_seeds[name]}
-        return fields | {"seed": _derived_seed(fields["seed"], number), "params": params}, stage_seeds
-
-
-def _derived_seed(source: int | str, attempt: int) -> int:
-    """Returns 31 bits, which a spreadsheet holds exactly. Adding the attempt would give row 1 the seed of row 2."""
-    digest = hashlib.sha256(f"{source}/{attempt}".encode(errors="surrogatepass")).digest()
-    return int.from_bytes(digest[:4]) >> 1
+        return fields | {"seed": derive_seed(fields["seed"], number, _SEED_BITS), "params": params}, stage_seeds

@@ -1,7 +1,6 @@
 """The request plan: checks a request against a graph, and works out which stages and edges it needs."""
 
 import dataclasses
-import hashlib
 import secrets
 from collections.abc import AsyncIterable, Iterable, Mapping
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ from ..stages import Audio, Request, RequestError, Role, ToolCall
 from ..stages.errors import suggest
 from ..stages.inputs.tools import read_tools
 from ..stages.playback import Playback
+from ..stages.request import derive_seed
 from ..transport.messages import Data
 from ..transport.tensors import is_tensor
 from ..transport.wire import Malformed, MessageDecoder, MessageEncoder, Unsendable
@@ -200,8 +200,7 @@ def _stage_plan(graph: Graph, stage: str, request: Request, seed: int, edges: li
     except Invalid as error:
         raise RequestError(f"`params`: stage '{stage}' {error}") from None
     params = {key: value for key, value in node.options.items() if key in node.kind.request_options} | params
-    name = f"{seed if routing.seed is None else routing.seed}/{stage}"
-    own_seed = int.from_bytes(hashlib.sha256(name.encode()).digest()[:8]) >> 1
+    own_seed = derive_seed(seed if routing.seed is None else routing.seed, stage)
     return StagePlan(params, own_seed, routing.replica, routing.affinity, _spoken_ports(graph, stage, edges))
 
 

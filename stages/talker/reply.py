@@ -5,7 +5,6 @@ each frame, "retry" where the frames so far were dropped, and "sent" where held 
 takes the same seeds, and never joins the frames of two.
 """
 
-import hashlib
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from msgspec import structs
 
 from ..contract import Job
 from ..payloads import Array, Frames
+from ..request import derive_seed
 from .family import ContinuousFamily, TalkerFamily, TalkerInput
 from .model import TalkerSequence
 from .stage import STUCK_SECONDS
@@ -79,7 +79,7 @@ class Reply:
 
     def _take_next_seed(self) -> None:
         self.frames, self._retries = [], self._retries + 1
-        self.seed = int.from_bytes(hashlib.sha256(f"{self.seed}/retry".encode()).digest()[:8]) >> 1
+        self.seed = derive_seed(self.seed, "retry")
         if self._retries == 1:
             self.job.warnings.append(_MADE_AGAIN)
 
