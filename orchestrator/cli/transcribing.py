@@ -12,7 +12,7 @@ from typing import Any
 from tqdm import tqdm
 
 from ..driver.local_files import media_message
-from ..driver.recording import sounds_in
+from ..driver.recording import parts_in
 from ..errors import PipelineError
 from ..graph.capabilities import Capabilities
 from ..pipeline import Pipeline
@@ -59,7 +59,7 @@ class Transcribing:
         graph, text, words = self._graph, list[str](), []
         if fields.get("outputs") is not None or not graph.segments:
             return pipeline.generate_many([fields])[0]
-        files = (sound.get("data") for sound in sounds_in(fields.get("messages")).values())
+        files = (sound.get("data") for sound in parts_in(fields.get("messages"), "input_audio").values())
         left = total = sum(stated_seconds(FileBytes.of(data)) for data in files if isinstance(data, bytes | FileBytes))
         self._progress(added=total)
         try:
@@ -72,7 +72,7 @@ class Transcribing:
                         self._progress(heard=left - (left := min(left, max(0, total - event.data.end))))
         except (RequestError, PipelineError) as error:
             failed = Result(id=fields["id"], text="".join(text) or None).fail(error)
-            for field, sound in sounds_in(row.fields.get("messages")).items():
+            for field, sound in parts_in(row.fields.get("messages"), "input_audio").items():
                 failed.error = str(failed.error).replace(f"`{field}`", str(sound.get("path", f"`{field}`")))
             return failed
         finally:

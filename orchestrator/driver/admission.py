@@ -16,34 +16,27 @@ class Admission:
 
     def __init__(self, graph: Graph) -> None:
         self._graph, self._lock = graph, threading.Lock()
-        self._requests = self._streams = 0
-        self._demand = 0.0  # the seconds of audio that those streams play in a second
+        self._speeds: list[float] = []  # of each running request, the seconds of audio that it plays in a second
         self._capacity = Capacity()
         self.starved_at = -math.inf  # when a stream was last refused for want of capacity
 
     def enter(self, plan: RequestPlan) -> None:
-        limits = self._graph.limits
+        limits, speed = self._graph.limits, plan.playback.speed if plan.playback else 0
         with self._lock:
-            if self._requests >= limits.requests:
+            if len(self._speeds) >= limits.requests:
                 raise OverloadedError(f"{limits.requests} requests are running, the graph's `limits.requests`")
-            speed = plan.playback.speed if plan.playback else 0
-            share = limits.stream_load
-            if speed and share and self._streams and self._demand + speed > share * (capacity := self._capacity.now()):
+            share, demand = limits.stream_load, sum(self._speeds)
+            if speed and share and demand and demand + speed > share * (capacity := self._capacity.now()):
                 self.starved_at = time.monotonic()
                 raise OverloadedError(
-                    f"one more stream beside {self._streams} could starve them: the stages have been making "
-                    f"{capacity:.1f} s of audio a second, and `limits.stream_load` is {share:g}"
+                    f"one more stream beside {sum(map(bool, self._speeds))} could starve them: the stages have been "
+                    f"making {capacity:.1f} s of audio a second, and `limits.stream_load` is {share:g}"
                 )
-            self._requests += 1
-            self._streams += bool(speed)
-            self._demand += speed
+            self._speeds.append(speed)
 
     def leave(self, plan: RequestPlan) -> None:
         with self._lock:
-            self._requests -= 1
-            if plan.playback:
-                self._streams -= 1
-                self._demand -= plan.playback.speed
+            self._speeds.remove(plan.playback.speed if plan.playback else 0)
 
     def observe(self, stage: str, before: Stats | None, now: Stats, replicas: int) -> None:
         node = self._graph.nodes[stage]

@@ -134,7 +134,7 @@ class Dispatcher:
 
     def _can_move(self, state: RequestState) -> bool:
         """True if a new attempt would lose nothing, and would catch up within the stream's slack."""
-        movable = all(self._graph.nodes[stage].kind.movable for stage in state.running)
+        movable = all(self._graph.nodes[stage].kind.movable for stage in state.attempt.running)
         return movable and not self._cannot_resume(state) and state.can_catch_up()
 
     def _move(self, state: RequestState) -> bool:
@@ -172,12 +172,12 @@ class Dispatcher:
 
     def _cannot_resume(self, state: RequestState) -> str | None:
         """Returns a stage that has begun the request and is not resumable, if there is one."""
-        begun = (stage for stage in state.plan.stages if stage in state.begun)
+        begun = (stage for stage in state.plan.stages if stage in state.attempt.begun)
         return next((stage for stage in begun if not self._graph.nodes[stage].kind.resumable), None)
 
     def _start_afresh(self, state: RequestState, dead: list[str]) -> bool:
         """Drop the request's output and return True, if no dead stage began it and the caller has seen none of it."""
-        if state.begun.isdisjoint(dead) and state.reader.take_back():
+        if state.attempt.begun.isdisjoint(dead) and state.reader.take_back():
             state.forget()
             return True
         return False
@@ -203,7 +203,8 @@ class Dispatcher:
         is_suspect = state.crashes >= _SUSPECT
         if len(ready) < len(chosen) or (is_suspect and self._isolated):
             self._waiting[state] = None
-            state.wait_for(chosen.keys() - ready.keys())
+            if state.key < 0:
+                state.awaited |= chosen.keys() - ready.keys()
             return
         if is_suspect:
             self._isolated = state

@@ -1,9 +1,10 @@
 """Carries text from a caller's iterator into a running request, off the driver's thread."""
 
 import asyncio
+import contextlib
 import threading
 import time
-from collections.abc import AsyncIterable, Iterable
+from collections.abc import AsyncIterable, Iterable, Iterator
 from functools import partial
 
 from ..stages import RequestError
@@ -34,23 +35,29 @@ class Feeder:
             threading.Thread(target=asyncio.run, args=(self._pump_async(pieces),), daemon=True).start()
 
     def _pump(self, pieces: Iterable[str]) -> None:
-        try:
+        with self._ending_text():
             for piece in pieces:
                 if not self._put(piece):
-                    return
-            self._put("", last=True)
-        except Exception as error:
-            self._fail(error)
+                    break
 
     async def _pump_async(self, pieces: AsyncIterable[str]) -> None:
-        try:
+        with self._ending_text():
             async for piece in pieces:
                 if not self._put(piece):
-                    return
+                    break
                 await asyncio.sleep(0)  # an iterator that never waits must not hold the loop
+
+    @contextlib.contextmanager
+    def _ending_text(self) -> Iterator[None]:
+        """Ends the text after the block, or fails the request if the block raises."""
+        try:
+            yield
             self._put("", last=True)
         except Exception as error:
-            self._fail(error)
+            if not isinstance(error, RequestError):
+                cause, error = error, RequestError(f"reading `text` raised {type(error).__name__}: {error}")
+                error.__cause__ = cause
+            self._driver.call(partial(self._driver.dispatcher.abort, self._state, error))
 
     def _put(self, piece: object, *, last: bool = False) -> bool:
         if not isinstance(piece, str):
@@ -62,14 +69,6 @@ class Feeder:
             return not self._over
         self._heard = time.monotonic()
         return not self._over and self._driver.call(partial(self._feed, piece, last))
-
-    def _fail(self, cause: Exception) -> None:
-        if isinstance(cause, RequestError):
-            error = cause
-        else:
-            error = RequestError(f"reading `text` raised {type(cause).__name__}: {cause}")
-            error.__cause__ = cause
-        self._driver.call(partial(self._driver.dispatcher.abort, self._state, error))
 
     def _is_running(self) -> bool:
         return self._state in self._driver.dispatcher.states

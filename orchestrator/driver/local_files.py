@@ -11,7 +11,7 @@ from ..stages.inputs.file_bytes import FileBytes
 from ..stages.inputs.messages import MEDIA_BYTES
 from ..stages.inputs.tensor_files import SUFFIXES, read_tensor
 from ..transport.wire import MESSAGE_LIMIT
-from .recording import SMALL_SOUND
+from .recording import SMALL_SOUND, parts_in
 
 _LONGEST_PATH = 1024  # a longer text is base64: no clip is so small
 
@@ -41,18 +41,12 @@ def read_files(fields: dict[str, Any], folder: Path) -> None:
                 clip["audio"]["data"] = _read(folder, clip["audio"].pop("path"), "reference.audio", MEDIA_BYTES)
             case {"audio": str() | os.PathLike() as path} if len(os.fspath(path)) <= _LONGEST_PATH:
                 clip["audio"] = _read(folder, path, "reference.audio", MEDIA_BYTES)
-    messages = fields.get("messages")
-    for index, message in enumerate(messages if isinstance(messages, list) else []):
-        content = message.get("content") if isinstance(message, dict) else None
-        for position, part in enumerate(content if isinstance(content, list) else []):
-            field = f"messages[{index}].content[{position}]"
-            match part:
-                case {"input_audio": {"path": str() | os.PathLike()} as audio}:
-                    audio["data"] = _open(folder, audio.pop("path"), field)
-                case {"image_url": {"path": str() | os.PathLike()} as seen} | {
-                    "video_url": {"path": str() | os.PathLike()} as seen
-                }:
-                    seen["url"] = _read(folder, seen.pop("path"), field, MEDIA_BYTES)
+    for field, sound in parts_in(fields.get("messages"), "input_audio").items():
+        if isinstance(sound.get("path"), str | os.PathLike):
+            sound["data"] = _open(folder, sound.pop("path"), field)
+    for field, seen in parts_in(fields.get("messages"), "image_url", "video_url").items():
+        if isinstance(seen.get("path"), str | os.PathLike):
+            seen["url"] = _read(folder, seen.pop("path"), field, MEDIA_BYTES)
 
 
 def _tensor(folder: Path, name: str | os.PathLike[str], field: str) -> Any:

@@ -30,7 +30,7 @@ def take_recording(graph: Graph, messages: Any, stages: set[str]) -> tuple[Recor
 
     Any other file is read into the messages.
     """
-    sounds = sounds_in(messages)
+    sounds = parts_in(messages, "input_audio")
     listeners = [name for name in stages if graph.nodes[name].hears_audio and not graph.inputs_of(name)]
     for field, sound in sounds.items():
         if not isinstance(data := sound.get("data"), bytes | FileBytes):
@@ -52,14 +52,15 @@ def take_recording(graph: Graph, messages: Any, stages: set[str]) -> tuple[Recor
     return None
 
 
-def sounds_in(messages: Any) -> dict[str, dict[str, Any]]:
-    """Returns each `input_audio` by its field. What is malformed is left for later checks."""
+def parts_in(messages: Any, *kinds: str) -> dict[str, dict[str, Any]]:
+    """Returns what each part of these kinds holds, by its field. What is malformed is left for later checks."""
     return {
-        f"messages[{index}].content[{position}]": part["input_audio"]
+        f"messages[{index}].content[{position}]": part[kind]
         for index, message in enumerate(messages if isinstance(messages, list) else [])
         if isinstance(message, dict) and isinstance(message.get("content"), list)
         for position, part in enumerate(message["content"])
-        if isinstance(part, dict) and isinstance(part.get("input_audio"), dict)
+        for kind in kinds
+        if isinstance(part, dict) and isinstance(part.get(kind), dict)
     }
 
 

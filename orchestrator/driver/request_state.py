@@ -18,7 +18,7 @@ from ..stages import Audio, Role, Tokens, Words
 from ..stages.contract import FinishReason
 from ..stages.errors import CodedError, ErrorCode, RequestError
 from ..stages.payloads import join, size
-from ..stages.playback import AHEAD, NEW, Playback
+from ..stages.playback import AHEAD, NEW
 from ..transport import messages as m
 from ..transport.channel import Receiver, Sender
 from ..transport.input_log import InputLogs
@@ -49,10 +49,10 @@ class Reader(Protocol):
 
 
 @dataclass
-class _Attempt:
+class Attempt:
     key: int
     replicas: dict[str, Replica]
-    running: set[str]
+    running: set[str]  # the stages that have not finished
     senders: list[Sender]
     receivers: dict[int, Receiver]
     at: float = 0  # seconds from the request's start
@@ -69,7 +69,7 @@ class RequestState:
         self._graph, self._send = graph, send
         self._edges = {edge.id: edge for edge in plan.edges}
         self.last_replicas: dict[str, int] = {}  # by stage, the index that the last attempt had
-        self._attempt = _Attempt(-1, {}, set(), [], {})
+        self.attempt = Attempt(-1, {}, set(), [], {})
         self.forget()
         self._earlier: deque[Span] = deque(maxlen=_EARLIER_SPANS)
         self._text = [plan.request.text] if isinstance(plan.request.text, str) else []
@@ -80,59 +80,46 @@ class RequestState:
         self._crashed_at: dict[str, int] = {}  # how far it had got, in each stage that was working on it
         self.lost_links = 0
         self.loading: list[str] = []  # the stages on demand that were not loaded when it came
-        self._awaited: set[str] = set()  # the stages that had no replica for its first attempt
+        self.awaited: set[str] = set()  # the stages that had no replica for its first attempt
         self._started, self._began = time.time(), time.perf_counter()
         self._timings: dict[str, float] = {}
 
     def forget(self) -> None:
         """Drop all that the stages have made, so that the next attempt starts afresh."""
         self._journals: dict[str, list[Any]] = {stage: [] for stage in self.plan.stages}
-        self._input_logs, self._outputs, self._playback = InputLogs(), Outputs(), self.plan.playback
+        self._input_logs, self._outputs, self.playback = InputLogs(), Outputs(), self.plan.playback
         self._making_seconds = 0.0  # that the audio so far took, without the waits for the caller to read or to feed
         self._making_since = time.time()
 
     @property
-    def begun(self) -> set[str]:
-        return self._attempt.begun
-
-    @property
     def key(self) -> int:
-        return self._attempt.key
-
-    @property
-    def running(self) -> set[str]:
-        """The stages that have not finished."""
-        return self._attempt.running
-
-    @property
-    def playback(self) -> Playback | None:
-        return self._playback
+        return self.attempt.key
 
     @property
     def complete(self) -> bool:
-        return not self._attempt.running
+        return not self.attempt.running
 
     @property
     def peers(self) -> set[str]:
-        return {DRIVER, *(replica.name for replica in self._attempt.replicas.values())}
+        return {DRIVER, *(replica.name for replica in self.attempt.replicas.values())}
 
     def relies_on(self, replica: Replica) -> bool:
         """True until the replica's stage and its readers have finished: it may die with its last pieces unsent."""
         stage = replica.assignment.stage
         readers = {edge.target for edge in self.plan.edges if edge.source == stage}
-        return self._attempt.replicas.get(stage) is replica and not self._attempt.running.isdisjoint({stage, *readers})
+        return self.attempt.replicas.get(stage) is replica and not self.attempt.running.isdisjoint({stage, *readers})
 
     def can_catch_up(self) -> bool:
         """True if a new attempt would reach the caller's position before the stream's slack runs out."""
-        if self._playback is None:
+        if self.playback is None:
             return True
-        spans = {stage: done.at_end.seconds for stage, done in self._attempt.done.items()}
+        spans = {stage: done.at_end.seconds for stage, done in self.attempt.done.items()}
         needed = max(
             self._graph.nodes[stage].kind.replay_cost * min(self._making_seconds, spans.get(stage, math.inf))
             for stage in self.plan.stages
         )
         # A player may hold less than it was sent. A stream that has stood still for longer than `needed` loses little.
-        return needed <= max(min(self._playback.slack(), AHEAD), NEW, time.time() - self._making_since)
+        return needed <= max(min(self.playback.slack(), AHEAD), NEW, time.time() - self._making_since)
 
     @property
     def crashes(self) -> int:
@@ -142,18 +129,13 @@ class RequestState:
     def count_crash(self, stages: list[str]) -> int:
         """Count a crash of the process that hosts these stages. Returns the consecutive crashes."""
         self._crashes = (self.crashes if stages == self._crashed_in else 0) + 1
-        working = self._attempt.running.intersection(stages)
+        working = self.attempt.running.intersection(stages)
         self._crashed_in, self._crashed_at = stages, {stage: self._progress(stage) for stage in working}
         return self._crashes
 
     def _progress(self, stage: str) -> int:
         outputs = self.plan.outputs_after(stage)
         return len(self._journals[stage]) + sum(self._outputs.delivered[name] for name in outputs)
-
-    def wait_for(self, stages: set[str]) -> None:
-        """Note that these stages have no replica for it yet."""
-        if self.key < 0:
-            self._awaited |= stages
 
     def start(self, key: int, replicas: dict[str, Replica]) -> None:
         """Begin the next attempt, from the journal."""
@@ -178,8 +160,8 @@ class RequestState:
         if self.recording:
             self.recording.start(senders.pop())  # its edge is the last. It sends nothing before this method returns.
         receivers = {link.edge: Receiver(key, link) for link in sources(REQUEST)}
-        at = time.perf_counter() - self._began if self._earlier or self._awaited else 0
-        self._attempt = _Attempt(key, replicas, set(replicas), senders, receivers, at)
+        at = time.perf_counter() - self._began if self._earlier or self.awaited else 0
+        self.attempt = Attempt(key, replicas, set(replicas), senders, receivers, at)
         self._outputs.start_attempt(starts)
         whole = asdict(self.plan.request)
         spoken = whole | {"messages": None, "prompt_embeds": None}
@@ -194,7 +176,7 @@ class RequestState:
                 journal=self._journals[stage],
                 sources=sources(stage),
                 targets=targets(stage),
-                playback=self._playback,
+                playback=self.playback,
                 resumable=kind.resumable,
                 input_log=self._input_logs.of(stage),
                 spoken=stage_plan.spoken,
@@ -212,23 +194,23 @@ class RequestState:
     def interrupt(self, crashed: Collection[str]) -> None:
         """A failure has ended the current attempt, which has been aborted. Another will follow."""
         self._earlier += self._spans("interrupted", crashed)
-        self.last_replicas |= {stage: replica.assignment.index for stage, replica in self._attempt.replicas.items()}
-        self._attempt.replicas = {}
+        self.last_replicas |= {stage: replica.assignment.index for stage, replica in self.attempt.replicas.items()}
+        self.attempt.replicas = {}
 
     def abort(self, *, resumes: bool = False) -> None:
         """Stop the current attempt in every stage."""
-        for replica in self._attempt.replicas.values():
-            if self._attempt.key in replica.active:
-                self._send(replica.name, m.Abort(self._attempt.key, resumes))
+        for replica in self.attempt.replicas.values():
+            if self.attempt.key in replica.active:
+                self._send(replica.name, m.Abort(self.attempt.key, resumes))
         if self.recording:
             self.recording.stop()
-        self._attempt.senders.clear()
-        self._attempt.held.clear()
+        self.attempt.senders.clear()
+        self.attempt.held.clear()
 
     def feed(self, text: str, *, last: bool) -> None:
         self._text.append(text)
         self._text_is_whole, self._making_since = last, time.time()
-        for sender in self._attempt.senders:
+        for sender in self.attempt.senders:
             self._send_text(sender, [text])
 
     def _send_text(self, sender: Sender, pieces: list[str]) -> None:
@@ -241,7 +223,7 @@ class RequestState:
     def on_message(self, message: Progress) -> None:
         """Raises the error that the request should fail with, or `Gap`."""
         if isinstance(message, (m.Data, m.End)):
-            if receiver := self._attempt.receivers.get(message.edge):
+            if receiver := self.attempt.receivers.get(message.edge):
                 receiver.accept(message)
                 if receiver.queue and isinstance(data := receiver.queue.popleft(), m.Data):
                     self._hold(self._edges[message.edge].source, data)
@@ -249,7 +231,7 @@ class RequestState:
             if self.recording and message.edge == self.plan.edges[-1].id:
                 self.recording.credit(message)
         elif isinstance(message, m.Began):
-            self._attempt.begun.add(message.replica.partition("/")[0])
+            self.attempt.begun.add(message.replica.partition("/")[0])
             if message.waits:
                 self._send(message.replica, m.Proceed(message.key))
         elif isinstance(message, m.Failure):
@@ -259,13 +241,13 @@ class RequestState:
 
     def _hold(self, stage: str, message: m.Data | m.Record | m.Done) -> None:
         """Take a stage's next message, and act on all whose causes are now in the journal."""
-        self._attempt.held[stage].append(message)
+        self.attempt.held[stage].append(message)
         for name in self.plan.stages:  # sources first, so one pass is enough
-            held = self._attempt.held[name]
+            held = self.attempt.held[name]
             while held and (isinstance(held[0], m.Done) or self._in_journal(held[0].behind)):
                 if isinstance(message := held.popleft(), m.Done):
-                    self._attempt.running.discard(name)
-                    self._attempt.done[name] = message
+                    self.attempt.running.discard(name)
+                    self.attempt.done[name] = message
                     continue
                 self._input_logs.merge(message.seen)
                 if isinstance(message, m.Record):
@@ -282,7 +264,7 @@ class RequestState:
         return True
 
     def _release(self, data: m.Data) -> None:
-        edge, took = self._edges[data.edge], partial(self._took, self._attempt.receivers[data.edge])
+        edge, took = self._edges[data.edge], partial(self._took, self.attempt.receivers[data.edge])
         try:
             length = size(piece := typed(data.payload, edge.payload))
         except Exception as error:  # it is a user's type, and this thread serves every request
@@ -293,12 +275,12 @@ class RequestState:
             return
         if length:
             self._timings.setdefault(f"first_{output}", time.perf_counter() - self._began)
-        if self._playback and output == self._played and length:
+        if self.playback and output == self._played and length:
             now = time.time()
-            self._playback = self._playback.after(size(piece) / piece.sample_rate, now)
+            self.playback = self.playback.after(size(piece) / piece.sample_rate, now)
             self._making_seconds, self._making_since = self._making_seconds + now - self._making_since, now
-            for stage in self._attempt.running:
-                self._send(self._attempt.replicas[stage].name, m.Played(self._attempt.key, self._playback))
+            for stage in self.attempt.running:
+                self._send(self.attempt.replicas[stage].name, m.Played(self.attempt.key, self.playback))
         self.reader.push(output, piece, took)
 
     def _took(self, receiver: Receiver) -> None:
@@ -309,7 +291,7 @@ class RequestState:
 
     def _endings(self) -> list[tuple[str, m.Done]]:
         """Returns the `Done` of each stage that has finished, sources first."""
-        return [(stage, self._attempt.done[stage]) for stage in self.plan.stages if stage in self._attempt.done]
+        return [(stage, self.attempt.done[stage]) for stage in self.plan.stages if stage in self.attempt.done]
 
     def failure(self) -> CodedError | None:
         """Returns the error of the first stage that cut its output short, if any did."""
@@ -336,16 +318,16 @@ class RequestState:
     def _spans(self, unfinished: str, crashed: Collection[str] = ()) -> list[Span]:
         spans, now = [], time.perf_counter() - self._began
         if self.key < 0:
-            return [Span(stage, 0, "loading", 0, now) for stage in self.plan.stages if stage in self._awaited]
-        for stage, replica in self._attempt.replicas.items():
+            return [Span(stage, 0, "loading", 0, now) for stage in self.plan.stages if stage in self.awaited]
+        for stage, replica in self.attempt.replicas.items():
             index = replica.assignment.index
-            if stage in self._awaited and not self._earlier:
-                spans.append(Span(stage, index, "loading", 0, self._attempt.at))
-            if done := self._attempt.done.get(stage):
+            if stage in self.awaited and not self._earlier:
+                spans.append(Span(stage, index, "loading", 0, self.attempt.at))
+            if done := self.attempt.done.get(stage):
                 spans += finished_spans(stage, index, done, self._started)
             else:
                 name, usage = "crashed" if stage in crashed else unfinished, replica.usage(self.key)
-                spans.append(span(stage, index, name, self._attempt.at, now, usage))
+                spans.append(span(stage, index, name, self.attempt.at, now, usage))
         return spans
 
 

@@ -17,7 +17,9 @@ from omni_orchestrate import Result
 from omni_orchestrate.cli.arguments import make_parser
 from omni_orchestrate.cli.output_folder import OutputFolder
 from omni_orchestrate.cli.run import main
+from omni_orchestrate.driver.request_plan import plan_request
 from omni_orchestrate.errors import StageError, UsageError
+from omni_orchestrate.graph.graph import Graph
 from omni_orchestrate.stages import ErrorCode, Verdict
 
 STAGES = '''
@@ -231,3 +233,8 @@ def test_failed_audio_whose_line_was_never_written_is_cleared():
         assert folder.foreign_file("a", ["audio"]) is None
         folder.forget_unfinished()
     assert not list(Path("out").iterdir())
+
+
+def test_a_stages_seed_is_that_of_the_first_release():
+    plan = plan_request(Graph.load("own.yaml"), {"text": "x", "seed": 1})
+    assert plan.stages["voice"].seed == 0xA6B121E5B8548583 >> 1  # the first 63 bits of `printf 1/voice | sha256sum`
