@@ -1,5 +1,6 @@
 """Where the built-in stages, their engines and the model families are. Each is imported only when it is used."""
 
+from contextlib import nullcontext
 from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pkgutil import resolve_name
@@ -56,9 +57,9 @@ FAMILIES = {
 FAMILY_POINTS = "omni_orchestrate.families"
 
 _ENGINES = {
-    "thinker": {"native": "thinker.native:NativeThinker", "vllm": "vllm.startup:start_thinker"},
+    "thinker": {"native": "thinker.native:NativeThinker", "vllm": "vllm.thinker:VllmThinker"},
     "talker": {"native": "talker.native:NativeTalker"},
-    "pooler": {"native": "pooler.native:NativePooler", "vllm": "vllm.startup:start_pooler"},
+    "pooler": {"native": "pooler.native:NativePooler", "vllm": "vllm.pooler:VllmPooler"},
 }
 
 
@@ -96,5 +97,7 @@ def choose_engine(setup: Setup) -> Literal["native", "vllm"]:
 
 
 def load_on_engine(stage: str, engine: str, setup: Setup) -> Stage:
-    loaded: Stage = resolve_name(f"{__package__}.{_ENGINES[stage][engine]}")(setup)
+    starting = resolve_name(f"{__package__}.vllm.startup:starting_vllm") if engine == "vllm" else nullcontext
+    with starting():
+        loaded: Stage = resolve_name(f"{__package__}.{_ENGINES[stage][engine]}")(setup)
     return loaded

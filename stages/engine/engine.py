@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from ..contract import Gauges
-from ..errors import ErrorCode, RequestError, SetupError
+from ..errors import SetupError
+from ..inputs.lengths import reply_limit
 from ..options import EngineOptions
 from ..payloads import Probe
 from . import memory
@@ -61,15 +62,7 @@ class Engine(Generic[S]):
 
     def fit(self, input_length: int, asked: int | None, name: str) -> int:
         """Returns the most tokens that a sequence may sample, and refuses one that could never fit."""
-        room = self.context - input_length
-        if room < (asked or 1):
-            more = f" and `{name}` is {asked}" if asked and room > 0 else ""
-            raise RequestError(
-                f"the prompt takes {input_length} positions{more}, but only {self.context} fit: the least of the "
-                "model's context, the stage's `context`, and its cache (`memory_gib` or `cache_tokens`)",
-                code=ErrorCode.CONTEXT_LENGTH_EXCEEDED,
-            )
-        return asked or room
+        return reply_limit(self.context, input_length, asked, name, "`memory_gib` or `cache_tokens`")
 
     def gauges(self) -> Gauges:
         blocks, queued = self.scheduler.blocks, sum(sequence.runnable for sequence in self.scheduler.waiting)

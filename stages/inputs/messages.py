@@ -2,6 +2,7 @@
 
 import binascii
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -49,11 +50,13 @@ class Turn:
         texts = [self.role, self.tool_call_id or "", *(part for part in self.parts if isinstance(part, str))]
         return sum(map(len, texts)) + sum(len(call.id + call.name + call.arguments) for call in self.tool_calls)
 
-    def tool_fields(self) -> dict[str, Any]:
-        """Returns the tool fields of this turn's chat message."""
+    def message(self, media_part: Callable[[Media], dict[str, Any]]) -> dict[str, Any]:
+        """Returns the turn as a chat message. Its `content` is one text, unless the turn has media."""
+        parts = [{"type": "text", "text": part} if isinstance(part, str) else media_part(part) for part in self.parts]
+        message = {"role": self.role, "content": parts if media_in([self]) else "".join(map(str, self.parts))}
         if self.tool_calls:
-            return {"tool_calls": [call_field(call) for call in self.tool_calls]}
-        return {"tool_call_id": self.tool_call_id} if self.tool_call_id else {}
+            return message | {"tool_calls": [call_field(call) for call in self.tool_calls]}
+        return message | {"tool_call_id": self.tool_call_id} if self.tool_call_id else message
 
 
 def call_field(call: ToolCall) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from ..errors import RequestError
 from ..inputs.formats import PICTURES, SOUNDS, blame_field, identify
 from ..inputs.messages import Media, Turn
 from ..inputs.tools import read_tools
-from .turns import content_of, stricter_forms, turns_of
+from .turns import stricter_forms, turns_of
 
 _SENT = ("temperature", "top_p", "top_k", "repetition_penalty", "max_tokens")
 _UNSENT: dict[str, object] = {"ignore_eos": False, "lora": None, "stop_token_ids": [], "logprobs": None}  # defaults
@@ -46,8 +46,8 @@ class ChatRequest:
 
 
 def _message(turn: Turn) -> dict[str, Any]:
-    content = content_of(turn, _media_part)
-    return {"role": turn.role, "content": (content or None) if turn.tool_calls else content, **turn.tool_fields()}
+    message = turn.message(_media_part)
+    return message | {"content": None} if turn.tool_calls and not message["content"] else message
 
 
 def _media_part(part: Media) -> dict[str, Any]:

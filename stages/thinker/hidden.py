@@ -40,7 +40,7 @@ class HiddenFeed:
 
         selections = [select(ask) for ask in job.asks.get("hidden", [None])] if "hidden" in job.wanted else []
         job.views["hidden"] = [selection.cut for selection in selections]
-        self._job = job
+        self._job, self.prompt_length = job, prompt_length
         self.layers = sorted({layer for selection in selections for layer in selection.layers})
         self.end = max((selection.end for selection in selections), default=0)
         self.published = 0

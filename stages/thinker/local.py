@@ -28,7 +28,7 @@ class LocalThinker(Thinker, ABC):
         return self._processor.takes_media
 
     def takes_tools(self) -> bool:
-        return self._processor.takes_tools
+        return not self._processor.tokenizer.why_no_tools
 
     def step(self) -> bool:
         return self._begin_compiled() | self.step_engine()

@@ -22,7 +22,6 @@ from ..loading.checkpoint import Weights
 from ..options import EngineOptions, SamplingParams
 from ..request import Request
 from .family import family_of, native_variant, sampling_for
-from .hidden import HiddenFeed
 from .prompts import PromptEmbeds
 from .reply import Reply
 
@@ -35,10 +34,8 @@ class ThinkerSequence(engine.Sequence):
     has_ids: bool = True  # False for `prompt_embeds`, where `prompt` is all zeros
     inserts: list[PromptEmbeds] = field(default_factory=list)
     sampling: Sampling
-    limit: int = 2**62
     logprobs: int | None = None
     reply: Reply | None = None  # None while warming up
-    feed: HiddenFeed | None = None
 
     def ids(self, start: int, end: int) -> list[int]:
         skip = len(self.prompt)
@@ -46,7 +43,7 @@ class ThinkerSequence(engine.Sequence):
 
     @property
     def runs_ahead(self) -> bool:
-        return self.drawn < self.limit and not self.matcher
+        return self.reply is None or (self.drawn < self.reply.limit and not self.matcher)
 
     @property
     def matcher(self) -> LLMatcher | None:
@@ -56,7 +53,7 @@ class ThinkerSequence(engine.Sequence):
     @property
     def reusable(self) -> int:
         # The KV cache holds keys and values, not hidden states.
-        return self.feed.published if self.feed and self.feed.wants(self.length) else self.length - 1
+        return self.reply.feed.published if self.reply and self.reply.feed.wants(self.length) else self.length - 1
 
     def fingerprint(self, start: int, end: int) -> bytes:
         salt = [] if start else [repr(self.job.request.cache_salt).encode()]
@@ -122,12 +119,12 @@ class ThinkerModel(Model[ThinkerSequence]):
         return total
 
     def layers_wanted(self, row: Row) -> Collection[int]:
-        feed = row.sequence.feed
+        feed = row.sequence.reply.feed if row.sequence.reply else None
         return feed.layers if feed and feed.wants(row.end) and row.computed < feed.end else ()
 
     def observe(self, row: Row, layers: list[int], states: Tensor) -> None:
-        assert row.sequence.feed
-        row.sequence.feed.publish(row.computed, layers, states)
+        assert row.sequence.reply
+        row.sequence.reply.feed.publish(row.computed, layers, states)
 
     def prepare(self, rows: list[Row]) -> tuple[Plan, list[Tensor]]:
         """The tensors are each row's slot and noise key, and its sampling settings."""

@@ -59,7 +59,8 @@ class NativeThinker(LocalThinker):
         with self._cores.step():
             rows = self.engine.step()
         for row in rows or ():
-            self._finish_if_over(row.sequence)
+            assert row.sequence.reply
+            row.sequence.reply.finish_if_over()
         return rows is not None
 
     @torch.inference_mode()
@@ -78,7 +79,7 @@ class NativeThinker(LocalThinker):
         ids = prompt.ids or [0] * len(inserts[0].embeds)
         limit = self.engine.fit(len(ids), params.max_tokens, "max_tokens")
         feed = HiddenFeed(job, prompt.ids, len(ids), self._depth, self._default_layers)
-        reply = Reply(job, prompt, self._tokenizer, self._ends, limit, raw.calls)
+        reply = Reply(job, prompt, self._tokenizer, self._ends, limit, feed, raw.calls)
         sequence = self._sequences[job] = ThinkerSequence(
             job=job,
             input_length=len(ids),
@@ -89,15 +90,8 @@ class NativeThinker(LocalThinker):
             has_ids=bool(prompt.ids),
             inserts=inserts,
             sampling=sampling_for(self._checkpoint, params),
-            limit=limit,
             logprobs=params.logprobs,
             reply=reply,
-            feed=feed,
         )
         self.engine.scheduler.add(sequence)
-        self._finish_if_over(sequence)
-
-    def _finish_if_over(self, sequence: ThinkerSequence) -> None:
-        assert sequence.reply and sequence.feed
-        if sequence.reply.reason and not sequence.feed.wants(sequence.length):
-            sequence.job.finish(sequence.reply.reason)
+        reply.finish_if_over()

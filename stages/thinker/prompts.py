@@ -16,7 +16,7 @@ from ..inputs.messages import Media, Turn, media_in
 from ..inputs.tools import read_tools
 from ..loading.tokenizer import Tokenizer
 from .tool_calls import CallReader
-from .turns import content_of, stricter_forms, text_of, turns_of
+from .turns import stricter_forms, text_of, turns_of
 
 
 @dataclass(frozen=True)
@@ -45,22 +45,14 @@ class PromptEmbeds:
         return (slice(low - start, high - start), slice(low - self.start, high - self.start)) if low < high else None
 
 
+@dataclass(frozen=True)
 class InputProcessor:
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        vocabulary: int,
-        width: int,
-        context: int,
-        takes_media: bool,
-        has_thinking_switch: bool,
-    ) -> None:
-        self._tokenizer, self._vocabulary, self._width, self.takes_media = tokenizer, vocabulary, width, takes_media
-        self._context, self._has_thinking_switch = context, has_thinking_switch
-
-    @property
-    def takes_tools(self) -> bool:
-        return not self._tokenizer.why_no_tools
+    tokenizer: Tokenizer
+    vocabulary: int
+    width: int
+    context: int
+    takes_media: bool
+    has_thinking_switch: bool
 
     def read(self, job: Job, received: dict[str, list[Any]]) -> RawPrompt:
         """`received` holds the pieces that came on each input port. Raises `RequestError`."""
@@ -83,7 +75,7 @@ class InputProcessor:
         return RawPrompt(embeds=torch.cat([self._checked_embeds(piece, f"the input `{port}`") for piece in pieces]))
 
     def _from_words(self, job: Job, received: dict[str, list[Any]]) -> RawPrompt:
-        tools, tokenizer = read_tools(job.request), self._tokenizer
+        tools, tokenizer = read_tools(job.request), self.tokenizer
         if tools.offered and tokenizer.why_no_tools:
             raise RequestError(f"`tools`: {tokenizer.why_no_tools}. Use a model such as Qwen3, or `engine: openai`.")
         if not tokenizer.has_template:
@@ -103,7 +95,7 @@ class InputProcessor:
         thinking = job.params.thinking
         if tools.forced or (thinking is None and job.spoken & {"text", "tokens"}):
             thinking = False
-        ids, media = self._chat(turns, thinking if self._has_thinking_switch else None, tools.offered)
+        ids, media = self._chat(turns, thinking if self.has_thinking_switch else None, tools.offered)
         calls = CallReader(job, tokenizer, tools.forced) if tools.offered else None
         return RawPrompt(
             ids + (calls.opening if calls else []), media, calls=calls, hears_videos=job.params.use_audio_in_video
@@ -113,7 +105,7 @@ class InputProcessor:
         """Returns the ids and the media, for the first form of the messages that the chat template accepts."""
 
         def render(form: list[Turn]) -> tuple[list[int], list[Media]]:
-            return self._tokenizer.chat([_message(turn) for turn in form], thinking, tools), media_in(form)
+            return self.tokenizer.chat([_message(turn) for turn in form], thinking, tools), media_in(form)
 
         try:
             return render(turns)
@@ -124,9 +116,9 @@ class InputProcessor:
             raise
 
     def _check_length(self, characters: int) -> None:
-        if characters > (most := most_characters(self._context)):
+        if characters > (most := most_characters(self.context)):
             raise RequestError(
-                f"the prompt has {characters:,} characters, but a context of {self._context} positions takes {most:,}",
+                f"the prompt has {characters:,} characters, but a context of {self.context} positions takes {most:,}",
                 code=ErrorCode.CONTEXT_LENGTH_EXCEEDED,
             )
 
@@ -134,17 +126,17 @@ class InputProcessor:
         if not ids:
             raise RequestError("`token_ids` is empty")
         for index, id in enumerate(ids):
-            if not 0 <= id < self._vocabulary:
-                raise RequestError(f"`token_ids[{index}]` is {id}, but ids run from 0 to {self._vocabulary - 1}")
+            if not 0 <= id < self.vocabulary:
+                raise RequestError(f"`token_ids[{index}]` is {id}, but ids run from 0 to {self.vocabulary - 1}")
         return list(ids)
 
     def _checked_embeds(self, given: Any, field: str = "`prompt_embeds`") -> Tensor:
-        wanted = f"{field} must be a floating-point tensor of shape (length, {self._width})"
+        wanted = f"{field} must be a floating-point tensor of shape (length, {self.width})"
         try:
             embeds = given if isinstance(given, Tensor) else torch.tensor(np.asarray(given))
         except (TypeError, ValueError):
             raise RequestError(f"{wanted}, not a {type(given).__name__}") from None
-        if embeds.ndim != 2 or embeds.shape[1] != self._width or not len(embeds) or not embeds.is_floating_point():
+        if embeds.ndim != 2 or embeds.shape[1] != self.width or not len(embeds) or not embeds.is_floating_point():
             raise RequestError(f"{wanted}, not {embeds.dtype} {tuple(embeds.shape)}")
         if not embeds.float().isfinite().all():
             raise RequestError(f"{field} holds NaN or infinity")
@@ -152,8 +144,8 @@ class InputProcessor:
 
 
 def _message(turn: Turn) -> dict[str, Any]:
-    fields = turn.tool_fields()
-    for call in fields.get("tool_calls", ()):
+    message = turn.message(lambda media: {"type": media.kind})
+    for call in message.get("tool_calls", ()):
         with contextlib.suppress(msgspec.DecodeError, RecursionError):  # templates write an object as JSON
             call["function"]["arguments"] = msgspec.json.decode(call["function"]["arguments"])
-    return {"role": turn.role, "content": content_of(turn, lambda media: {"type": media.kind}), **fields}
+    return message

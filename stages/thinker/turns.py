@@ -1,12 +1,11 @@
 """The turns that a thinker answers, on any engine: a request's text or messages, with what upstream stages sent."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from ..contract import Job
 from ..errors import RequestError
-from ..inputs.messages import Media, Turn, media_in, read_turns
+from ..inputs.messages import Turn, media_in, read_turns
 from ..payloads import join
 
 _NO_WORDS = "..."  # of a turn that is added only so that the roles alternate. Some servers refuse an empty one.
@@ -31,13 +30,6 @@ def turns_of(job: Job, received: dict[str, list[Any]]) -> list[Turn]:
     if turns[0].role == "system":
         return [Turn("system", [instructions, "\n\n", *turns[0].parts]), *turns[1:]] if instructions else turns
     return [Turn("system", [system]), *turns] if (system := instructions or job.params.system) else turns
-
-
-def content_of(turn: Turn, media_part: Callable[[Media], dict[str, Any]]) -> str | list[dict[str, Any]]:
-    """Returns the `content` of a chat message: one text, unless the turn has media."""
-    if not media_in([turn]):
-        return "".join(map(str, turn.parts))
-    return [{"type": "text", "text": part} if isinstance(part, str) else media_part(part) for part in turn.parts]
 
 
 def _transcribed(turns: list[Turn], texts: list[str]) -> list[Turn]:

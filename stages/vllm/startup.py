@@ -1,13 +1,15 @@
-"""Makes the process fit to import vLLM, and starts a stage on it. It imports neither vLLM nor torch at first."""
+"""Makes the process fit to import vLLM, and checks its version. It imports neither vLLM nor torch at first."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 
-from ..contract import Setup, Stage
 from ..errors import SetupError
-from .version import INSTALL_ADVICE, check_version
+
+OLDEST, NEWEST = (0, 32), (0, 35)  # as in the `vllm` extra
+INSTALL_ADVICE = "Run `pip install '.[vllm]'` in the project's folder, or set `engine: native`."
 
 # A stage never spans machines, so loopback serves every process that vLLM starts.
 _DEFAULTS = {
@@ -21,18 +23,12 @@ _DEFAULTS = {
 }
 
 
-def start_thinker(setup: Setup) -> Stage:
-    with starting_vllm():
-        from .thinker import VllmThinker
-
-        return VllmThinker(setup)
-
-
-def start_pooler(setup: Setup) -> Stage:
-    with starting_vllm():
-        from .pooler import VllmPooler
-
-        return VllmPooler(setup)
+def check_version(version: str) -> tuple[int, ...]:
+    release = tuple(map(int, re.findall(r"\d+", version)[:2]))
+    if not OLDEST <= release <= NEWEST:
+        oldest, newest = (".".join(map(str, version)) for version in (OLDEST, NEWEST))
+        raise SetupError(f"vLLM {version} is installed, but only {oldest} to {newest} are supported. {INSTALL_ADVICE}")
+    return release
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """The thinker on vLLM. vLLM only samples ids: the prompt, the text and the end are decided as on the native engine."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,7 +9,8 @@ from vllm.config import StructuredOutputsConfig
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 
 from ..contract import Gauges, Job, Setup
-from ..errors import ErrorCode, RequestError, SetupError
+from ..errors import RequestError, SetupError
+from ..inputs.lengths import reply_limit
 from ..layers.config import stretched_context
 from ..loading.checkpoint import Checkpoint, Weights
 from ..loading.tokenizer import Tokenizer
@@ -27,7 +27,7 @@ from .adapters import Adapters
 from .connector import ask_for_rows, extraction_arguments
 from .engine import VllmEngine, refusing, token_prompt
 from .hidden import Extraction
-from .version import check_version
+from .startup import check_version
 
 _CLONES_LAYER_ZERO = (0, 35)
 
@@ -39,25 +39,6 @@ class _AnyCheckpoint(Checkpoint):
         content = super().json(name, required=required)
         content.pop("quantization_config", None)
         return content
-
-
-@dataclass
-class _Run:
-    job: Job
-    prompt_length: int
-    reply: Reply
-    feed: HiddenFeed
-
-    @property
-    def inputs(self) -> int:
-        """Returns how many positions are known to have a hidden state. The last token is no input yet."""
-        return self.prompt_length + len(self.reply.tokens) - 1
-
-    def finish_if_over(self) -> bool:
-        if self.reply.reason is None or self.feed.wants(self.inputs):
-            return False
-        self.job.finish(self.reply.reason)
-        return True
 
 
 class VllmThinker(LocalThinker):
@@ -78,7 +59,7 @@ class VllmThinker(LocalThinker):
         self._adapters = Adapters(options.loras)
         self._extraction = Extraction(setup, weights) if "hidden" in setup.outputs else None
         self._media = family.vllm_media(self._checkpoint)
-        self._runs: dict[Job, _Run] = {}
+        self._replies: dict[Job, Reply] = {}
 
         defaults = self._defaults(options) | self._adapters.arguments(setup.device)
         defaults |= self._media.arguments if self._media else {}
@@ -93,7 +74,7 @@ class VllmThinker(LocalThinker):
             self._try_out(Request(token_ids=[0, 1], cache_salt="start-up"))
             if self._media:
                 self._try_out(Request(messages=self._media.example_messages(self.engine), cache_salt="start-up"))
-            if processor.takes_tools:  # vLLM reads the tokenizer again for its first grammar, while every stream waits
+            if self.takes_tools():  # vLLM reads the tokenizer again for its first grammar, while every stream waits
                 forced = StructuredOutputsParams(grammar=call_grammar([{"name": "start_up"}]))
                 params = vllm.SamplingParams(max_tokens=1, structured_outputs=forced, detokenize=False)
                 self.engine.warm_up([[0, 1]], params)
@@ -135,11 +116,11 @@ class VllmThinker(LocalThinker):
             asks={"hidden": [{"layers": self._extraction.layers}]} if self._extraction else {},
         )
         self.add(job)
-        run = self._runs[job]
+        reply = self._replies[job]
         while not job.done and self.step():
             pass
         self.remove(job)
-        if not run.finish_if_over():
+        if not reply.finish_if_over():
             raise SetupError(f"a first request got no tokens or no hidden states from vLLM {vllm.__version__}")
 
     def gauges(self) -> Gauges:
@@ -151,7 +132,7 @@ class VllmThinker(LocalThinker):
 
     def remove(self, job: Job) -> None:
         super().remove(job)
-        self._runs.pop(job, None)
+        self._replies.pop(job, None)
         self.engine.remove(job)
 
     def begin(self, job: Job, raw: RawPrompt) -> None:
@@ -168,42 +149,42 @@ class VllmThinker(LocalThinker):
             raise RequestError("vLLM was started without hidden states, since the graph does not read `hidden`")
         else:
             feed = HiddenFeed(job, prompt.ids, length, depth=0, default=[])  # it wants nothing
-        run = _Run(job, length, Reply(job, prompt, self._tokenizer, self._ends, limit, raw.calls), feed)
-        if run.finish_if_over():
+        reply = Reply(job, prompt, self._tokenizer, self._ends, limit, feed, raw.calls)
+        if reply.finish_if_over():
             return
-        if earlier and not run.reply.reason:
+        if earlier and not reply.reason:
             rendered, _ = self._render(job, raw, earlier)
-        self.engine.add(job, rendered, self._sampling(run, limit), lora)
-        self._runs[job] = run
+        self.engine.add(job, rendered, self._sampling(reply), lora)
+        self._replies[job] = reply
 
     def step_engine(self) -> bool:
         # A paused job runs on: vLLM cannot hold one request back. Its `max_tokens` bounds what piles up.
         if not self.engine.busy:
             return False
-        stepped = [(self._runs[self.engine.jobs[output.request_id]], output) for output in self.engine.step()]
-        for run, output in stepped:
-            self._take_tokens(run, output.outputs[0])
-        if self._extraction and any(run.feed.published < run.feed.end for run in self._runs.values()):
+        stepped = [(self._replies[self.engine.jobs[output.request_id]], output) for output in self.engine.step()]
+        for reply, output in stepped:
+            self._take_tokens(reply, output.outputs[0])
+        if self._extraction and any(reply.feed.published < reply.feed.end for reply in self._replies.values()):
             for job, start, states in self._extraction.rows(self.engine):
-                self._take_states(self._runs[job], start, states)
-        for run, output in stepped:
-            if not run.finish_if_over() and output.finished:
-                run.job.fail(RuntimeError(f"vLLM ended the request early: {output.outputs[0].finish_reason}"))
+                self._take_states(self._replies[job], start, states)
+        for reply, output in stepped:
+            if not reply.finish_if_over() and output.finished:
+                reply.job.fail(RuntimeError(f"vLLM ended the request early: {output.outputs[0].finish_reason}"))
         return True
 
-    def _take_tokens(self, run: _Run, completion: Any) -> None:
+    def _take_tokens(self, reply: Reply, completion: Any) -> None:
         for index, token in enumerate(completion.token_ids):
-            if run.reply.reason is None:
+            if reply.reason is None:
                 top = completion.logprobs and {id: entry.logprob for id, entry in completion.logprobs[index].items()}
-                run.reply.push(token, top)
+                reply.push(token, top)
 
-    def _take_states(self, run: _Run, start: int, states: Tensor) -> None:
+    def _take_states(self, reply: Reply, start: int, states: Tensor) -> None:
         assert self._extraction
-        states = states[: max(0, run.inputs - start)]  # without a draft that was not taken, or one past the end
-        if start > run.feed.published:
-            run.job.fail(RuntimeError(f"vLLM skipped the hidden state of position {run.feed.published}"))
-        elif run.feed.wants(start + len(states)):
-            run.feed.publish(start, self._extraction.layers, states)
+        states = states[: max(0, reply.inputs - start)]  # without a draft that was not taken, or one past the end
+        if start > reply.feed.published:
+            reply.job.fail(RuntimeError(f"vLLM skipped the hidden state of position {reply.feed.published}"))
+        elif reply.feed.wants(start + len(states)):
+            reply.feed.publish(start, self._extraction.layers, states)
 
     def _render(self, job: Job, raw: RawPrompt, earlier: list[int]) -> tuple[dict[str, Any], Prompt]:
         prompt = token_prompt(raw.ids + earlier, job.request.cache_salt)
@@ -221,33 +202,24 @@ class VllmThinker(LocalThinker):
         return self.engine.render(prompt), Prompt(raw.ids)
 
     def _fit(self, length: int, asked: int | None) -> int:
-        context: int = self.engine.config.max_model_len
-        room = context - length
-        if room < (asked or 1):
-            more = f" and `max_tokens` is {asked}" if asked and room > 0 else ""
-            raise RequestError(
-                f"the prompt takes {length} positions{more}, but only {context} fit: the least of the model's "
-                "context, the stage's `context`, and its cache (`memory_gib`)",
-                code=ErrorCode.CONTEXT_LENGTH_EXCEEDED,
-            )
-        return asked or room
+        return reply_limit(self.engine.config.max_model_len, length, asked, "max_tokens", "`memory_gib`")
 
     @refusing("the params")
-    def _sampling(self, run: _Run, limit: int) -> Any:
-        job, done = run.job, len(run.reply.tokens)
+    def _sampling(self, reply: Reply) -> Any:
+        job, done = reply.job, len(reply.tokens)
         sampling = sampling_for(self._checkpoint, job.params)
-        grammar = run.reply.calls.grammar if run.reply.calls and not run.reply.reason else None
+        grammar = reply.calls.grammar if reply.calls and not reply.reason else None
         return vllm.SamplingParams(
             temperature=0 if sampling.greedy else sampling.temperature,
             top_k=min(sampling.top_k, self._vocabulary),
             top_p=sampling.top_p,
             repetition_penalty=sampling.repetition_penalty,
             seed=None if sampling.greedy else (job.seed + done) % 2**63,  # a resumed reply must not repeat its draws
-            max_tokens=1 if run.reply.reason else limit - done,  # a finished reply needs only its hidden states
+            max_tokens=1 if reply.reason else reply.limit - done,  # a finished reply needs only its hidden states
             logprobs=job.params.logprobs,
             structured_outputs=StructuredOutputsParams(grammar=grammar) if grammar else None,
             ignore_eos=True,
             detokenize=False,
             output_kind=RequestOutputKind.DELTA,
-            extra_args=ask_for_rows(self.engine.name(job), run.feed.end) if run.feed.end else None,
+            extra_args=ask_for_rows(self.engine.name(job), reply.feed.end) if reply.feed.end else None,
         )

@@ -19,6 +19,7 @@ from omni_orchestrate.stages import Job, Request, Tokens, Transcripts
 from omni_orchestrate.stages.loading.checkpoint import Checkpoint, Weights
 from omni_orchestrate.stages.loading.tokenizer import Tokenizer
 from omni_orchestrate.stages.payloads import Prompt
+from omni_orchestrate.stages.thinker.hidden import HiddenFeed
 from omni_orchestrate.stages.thinker.reply import Reply
 from omni_orchestrate.stages.thinker.stage import Thinker, ThinkerParams
 
@@ -110,7 +111,8 @@ def replied(tokenizer, prompt, ids, spoken, crash_after=0):
     """The job of a reply that samples `ids`, of which an earlier attempt sampled the first few."""
     journal = [Tokens([id], logprobs=[{id: -1.0}]) for id in ids[:crash_after]]
     job = Job(request=Request(), params=ThinkerParams(), seed=0, wanted=frozenset(), spoken=spoken, journal=journal)
-    reply = Reply(job, Prompt(prompt), tokenizer, frozenset([tokenizer.end_token]), len(ids))
+    feed = HiddenFeed(job, prompt, len(prompt), 0, [])
+    reply = Reply(job, Prompt(prompt), tokenizer, frozenset([tokenizer.end_token]), len(ids), feed)
     for id in ids[crash_after:]:
         reply.push(id, {id: -1.0})
     assert [id for entry in harness.recorded(job) for id in entry.ids] == ids

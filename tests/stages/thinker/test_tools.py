@@ -21,6 +21,7 @@ from omni_orchestrate.stages.loading.checkpoint import Checkpoint, Weights
 from omni_orchestrate.stages.loading.tokenizer import Tokenizer
 from omni_orchestrate.stages.payloads import Prompt
 from omni_orchestrate.stages.thinker import grammars
+from omni_orchestrate.stages.thinker.hidden import HiddenFeed
 from omni_orchestrate.stages.thinker.prompts import InputProcessor
 from omni_orchestrate.stages.thinker.reply import Reply
 from omni_orchestrate.stages.thinker.stage import Thinker, ThinkerParams
@@ -132,7 +133,8 @@ def test_bad_tools_are_refused_with_the_cause(fields, cause):
 def replied(tokenizer, text, crash_after=0, **fields):
     ids = tokenizer.encode(text + "<|im_end|>", markup=True)
     job = job_for(journal=[Tokens([id]) for id in ids[:crash_after]], **fields)
-    reply = Reply(job, Prompt([1]), tokenizer, frozenset(ids[-1:]), 999, CallReader(job, tokenizer, []))
+    feed = HiddenFeed(job, [1], 1, 0, [])
+    reply = Reply(job, Prompt([1]), tokenizer, frozenset(ids[-1:]), 999, feed, CallReader(job, tokenizer, []))
     for id in ids[crash_after:]:
         if not reply.reason:
             reply.push(id)
