@@ -203,32 +203,18 @@ def size(piece: object) -> int:
     return 1
 
 
-def head(piece: Any, count: int) -> Any:
-    """Returns the first `count` units of a piece, where 0 <= count < size(piece)."""
+def split(piece: Any, count: int) -> tuple[Any, Any]:
+    """Returns the first `count` units of a piece and the rest, where 0 <= count < size(piece)."""
     match piece:
-        case Audio():
-            return replace(piece, samples=piece.samples[:count])
-        case Frames():
-            return Frames(piece.codes[:count], piece.context)
-        case Tokens():
-            return replace(piece, ids=piece.ids[:count], logprobs=piece.logprobs[:count], last=False)
-        case Hidden():
-            return replace(piece, states=piece.states[:count])
-    return piece[:count]
-
-
-def drop(piece: Any, count: int) -> Any:
-    """Returns the piece without its first `count` units, where 0 <= count < size(piece)."""
-    match piece:
-        case Audio():
-            return replace(piece, samples=piece.samples[count:])
-        case Frames():
-            return Frames(piece.codes[count:])
-        case Tokens():
-            return replace(piece, ids=piece.ids[count:], logprobs=piece.logprobs[count:], prompt=None)
-        case Hidden():
-            return replace(piece, start=piece.start + count, states=piece.states[count:])
-    return piece[count:]
+        case Audio(samples, rate):
+            return Audio(samples[:count], rate), Audio(samples[count:], rate)
+        case Frames(codes, context):
+            return Frames(codes[:count], context), Frames(codes[count:])
+        case Tokens(ids, last, logprobs, prompt):
+            return Tokens(ids[:count], False, logprobs[:count], prompt), Tokens(ids[count:], last, logprobs[count:])
+        case Hidden(start, layers, states):
+            return Hidden(start, layers, states[:count]), Hidden(start + count, layers, states[count:])
+    return piece[:count], piece[count:]
 
 
 def join(pieces: Sequence[Any]) -> Any:

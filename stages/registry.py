@@ -87,6 +87,22 @@ def find_family(stage: Literal["thinker", "talker", "codec"], model: str, model_
     return kind
 
 
+def build_family(kind: type, *arguments: Any) -> Any:
+    """Builds a family, or names the abstract members that its author left out."""
+    _refuse_missing(kind, sorted(getattr(kind, "__abstractmethods__", ())))
+    return kind(*arguments)
+
+
+def require_members(family: object, *names: str) -> None:
+    _refuse_missing(type(family), [name for name in names if not hasattr(family, name)])
+
+
+def _refuse_missing(kind: type, missing: list[str]) -> None:
+    if missing:
+        names = ", ".join(f"`{name}`" for name in missing)
+        raise SetupError(f"{kind.__name__} lacks {names}. docs/extending/families.md lists what a family must have.")
+
+
 def choose_engine(setup: Setup) -> Literal["native", "vllm"]:
     """Chooses the engine of a stage that has the options `engine` and `engine_args`."""
     engine: str = setup.options.engine

@@ -8,7 +8,7 @@ from typing import Literal
 
 from ..stages import Word
 from ..stages.payloads import is_unspaced, join_texts
-from ..stages.text.sentences import ends_sentence
+from ..stages.text.words import ends_sentence
 
 _LINE = 42  # characters, of which a cue has about two lines
 _LONGEST = 7  # seconds

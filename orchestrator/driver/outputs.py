@@ -7,7 +7,7 @@ from typing import Any
 from ..errors import StageError
 from ..graph.graph import Edge
 from ..stages import Probe
-from ..stages.payloads import drop, size
+from ..stages.payloads import size, split
 
 REPEAT = object()
 
@@ -38,7 +38,7 @@ class Outputs:
                     raise _changed(edge)
             if repeated >= length:
                 return REPEAT
-            piece = drop(piece, repeated)
+            _, piece = split(piece, repeated)
         self.delivered[output] += length - repeated
         if isinstance(piece, str):
             self._checksums[output] = _add(self._checksums[output], piece)

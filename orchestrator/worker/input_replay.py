@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict, deque
 from typing import Any
 
-from ..stages.payloads import DIVISIBLE, drop, head, join, size
+from ..stages.payloads import DIVISIBLE, join, size, split
 from ..transport.input_log import END, entries
 
 ENDED = object()  # in place of a piece
@@ -49,7 +49,7 @@ class InputReplay:
             pieces.clear()
             return edge, ENDED
         self._units[edge] -= wanted
-        return edge, self._cut(pieces, wanted) if pieces[0] is not ENDED else head(self._example.get(edge, ""), 0)
+        return edge, self._cut(pieces, wanted) if pieces[0] is not ENDED else split(self._example.get(edge, ""), 0)[0]
 
     @staticmethod
     def _cut(pieces: deque[Any], wanted: int) -> Any:
@@ -61,7 +61,6 @@ class InputReplay:
         if have > wanted:
             if not isinstance(last := parts[-1], DIVISIBLE):
                 raise ValueError(_CHANGED)
-            keep = size(last) - (have - wanted)
-            parts[-1] = head(last, keep)
-            pieces.appendleft(drop(last, keep))
+            parts[-1], rest = split(last, size(last) - (have - wanted))
+            pieces.appendleft(rest)
         return parts[0] if len(parts) == 1 else join(parts)

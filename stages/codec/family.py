@@ -1,9 +1,8 @@
 """Finds the vocoder of a checkpoint's family."""
 
 from ..loading.checkpoint import Weights
-from ..members import build_family
 from ..options import ModelOptions
-from ..registry import find_family
+from ..registry import build_family, find_family
 from .streaming import StreamingVocoder
 
 

@@ -18,9 +18,9 @@ from ..engine.replay import Replay
 from ..engine.transfers import Readback
 from ..errors import RequestError
 from ..loading.checkpoint import Weights
-from ..members import require_members
 from ..options import CODEC_CHUNKS, ModelOptions
 from ..payloads import Array
+from ..registry import require_members
 from .building import Chunk, Layer, LayerBuilder, Stopped, Tail
 
 log = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ import os
 import weakref
 from collections.abc import Callable, Iterable
 from itertools import accumulate
-from typing import Any, Literal
+from typing import Literal
 
 _BLOCK = 1 << 16
 
@@ -95,21 +95,19 @@ class FileBytes:
         return FileBytes(read, starts[-1])
 
 
-class FileReader(io.RawIOBase):
+class FileReader:
+    """Has what PyAV needs of a file."""
+
     def __init__(self, data: FileBytes) -> None:
         self._data, self._at = data, 0
 
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        piece = self._data[self._at : self._at + len(buffer)]
-        buffer[: len(piece)] = piece
+    def read(self, count: int) -> bytes:
+        piece = self._data[self._at : self._at + count]
         self._at += len(piece)
-        return len(piece)
+        return piece
+
+    def tell(self) -> int:
+        return self._at
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         self._at = max(0, offset + (0, self._at, len(self._data))[whence])

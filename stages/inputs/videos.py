@@ -26,12 +26,11 @@ class Video:
         self._media = media
         with self._open() as (file, stream):
             self.has_sound = bool(file.streams.audio)
-            times, self._keyframes, end = [], [], 0
+            times, self._keyframes = [], []
             for count, packet in enumerate(file.demux(stream)):
                 Limits.of_sound().check_packets(count)
                 if packet.pts is not None and packet.size and not packet.is_discard:
                     times.append(packet.pts)
-                    end = max(end, packet.pts + (packet.duration or 0))
                     self._keyframes += [packet.pts] * packet.is_keyframe
             self._times, self.count = sorted(times), len(times)
             if self.count < 2 or not stream.time_base or self._times[0] == self._times[-1]:

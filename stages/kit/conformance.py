@@ -10,7 +10,7 @@ import numpy as np
 
 from ..codec.stage import Codec
 from ..contract import Emitted, Failed, Job, Recorded, Setup, Stage
-from ..payloads import Array, Frames, drop, head, join, size
+from ..payloads import Array, Frames, join, size, split
 from ..request import Request
 from ..talker.native import NativeTalker
 
@@ -164,7 +164,7 @@ class _Suite:
 
 
 def _halves(piece: Any) -> list[Any]:
-    return [head(piece, half), drop(piece, half)] if (half := size(piece) // 2) else [piece]
+    return list(split(piece, half)) if (half := size(piece) // 2) else [piece]
 
 
 def _start(

@@ -12,9 +12,8 @@ from ..engine.engine import Engine
 from ..engine.memory import MemoryShare
 from ..errors import CANNOT_CLONE, IGNORES_INSTRUCTIONS, CodedError, ErrorCode, RequestError
 from ..loading.checkpoint import Weights
-from ..members import build_family, require_members
 from ..payloads import Frames
-from ..registry import find_family
+from ..registry import build_family, find_family, require_members
 from .continuous import ContinuousModel
 from .family import ContinuousFamily, Prefill, TalkerFamily
 from .first_audio import FirstAudio

@@ -17,7 +17,7 @@ _FAIR = 2  # the naturalness of a cut with nothing for or against it
 _LONGEST = MAX_CLAUSE - 2  # of one word, which leaves room for its mark and a space
 _PART = re.compile(rf"(?:\[\[[^\]]{{0,{_LONGEST - 4}}}\]\]|\S.{{0,{_LONGEST - 1}}})(?<!\s)(?=\s|$)|\S{{1,{_LONGEST}}}")
 
-ClausesState = tuple[list[Word], int, int]
+ClausesState = tuple[list[Word], int]
 
 
 class Clause(NamedTuple):
@@ -40,14 +40,13 @@ class Clauses:
         """With `keep_short_whole`, a first sentence of up to twice `first_words` is not cut."""
         self._first_words, self._whole_words = first_words, 2 * first_words * keep_short_whole
         self._words: list[Word] = []
-        self._length = 0  # of `_words` in characters, with room for a mark and a space after each
         self._released = 0  # words
 
     def state(self) -> ClausesState:
-        return list(self._words), self._length, self._released
+        return list(self._words), self._released
 
     def restore(self, state: ClausesState) -> None:
-        self._words, self._length, self._released = state
+        self._words, self._released = state
 
     def add(self, word: Word) -> Iterator[Clause]:
         if word == DELAY:  # while little has been said, say what there is to cover the wait
@@ -61,9 +60,9 @@ class Clauses:
 
     def _add(self, word: Word) -> Iterator[Clause]:
         if word.text:
-            while self._length + len(word.text) + 2 > MAX_CLAUSE:
+            while sum(len(held.text) + 2 for held in (*self._words, word)) > MAX_CLAUSE:  # 2: a mark and a space
                 yield self._release(self._best_cut())
-            self._append(word)
+            self._words.append(word)
         elif self._words and word.mark:
             last_word = self._words[-1]
             mark = word.mark if word.mark in SENTENCE_ENDS else last_word.mark or word.mark
@@ -76,14 +75,10 @@ class Clauses:
         elif self._released or not self._whole_words:
             yield from self._cut_early()
         elif len(self._words) > self._whole_words:  # the sentence is not short, so cut it as if it had not been held
-            held, self._words, self._length = self._words, [], 0
+            held, self._words = self._words, []
             for held_word in held:
-                self._append(held_word)
+                self._words.append(held_word)
                 yield from self._cut_early()
-
-    def _append(self, word: Word) -> None:
-        self._words.append(word)
-        self._length += len(word.text) + 2
 
     def _cut_early(self) -> Iterator[Clause]:
         """Yields a clause from within a sentence, if one is due after the last word."""
@@ -128,7 +123,6 @@ class Clauses:
 
     def _release(self, count: int) -> Clause:
         words, self._words = self._words[:count], self._words[count:]
-        self._length -= sum(len(word.text) + 2 for word in words)
         self._released += count
         # Without a mark the voice swallows the last word; with a full stop its pitch falls.
         return Clause([*words[:-1], *(word._replace(mark=word.mark or ",") for word in words[-1:])])

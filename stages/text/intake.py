@@ -84,7 +84,7 @@ class TextJobs(Stage):
 
     def warm_up(self, locale: VoiceLocale) -> None:
         """Load the rules for numbers, so that no request pays for that."""
-        Reader(locale).feed("On 2027-02-09 it cost $3.50 for 2 kg.\n\n")
+        list(Reader(locale).read("On 2027-02-09 it cost $3.50 for 2 kg.", last=True))
 
     def open(self, job: Job, locale: VoiceLocale, *, any_script: bool = False) -> Reader:
         # Only the caller's own text may be SSML, so that nothing a thinker writes can fail the request.

@@ -49,7 +49,7 @@ class ReaderState(NamedTuple):
 
 
 class Reader:
-    """`read`, `feed` and `end` give the words that have become certain. They raise `RequestError` for bad SSML."""
+    """`read` gives the words that have become certain. It raises `RequestError` for bad SSML."""
 
     def __init__(
         self,
@@ -108,12 +108,6 @@ class Reader:
             ssml = Ssml(self._elements)
             for start in range(0, len(whole), LONGEST_PROLOG):
                 ssml.feed(whole[start : start + LONGEST_PROLOG], last=start + LONGEST_PROLOG >= len(whole))
-
-    def feed(self, piece: str) -> list[Word]:
-        return list(self.read(piece))
-
-    def end(self) -> list[Word]:
-        return list(self.read("", last=True))
 
     def read(self, piece: str, *, last: bool = False) -> Iterator[Word]:
         """Take all of its words before the next call. A short piece may release much text that was held back."""

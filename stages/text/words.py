@@ -1,9 +1,12 @@
 """What passes between the steps of text normalisation: tokens as they were written, then words as they are said."""
 
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
 SENTENCE_ENDS = (".", "!", "?")
+_CLOSERS = r"[\"'”’»)*_]*"  # quotes, brackets and Markdown's emphasis
+_END = re.compile(rf"(?:(?:[^\W\d_][.!?]|[。！？]){_CLOSERS}\s*|[.!?]{_CLOSERS}\s+)\Z")
 
 Warn = Callable[[str, str], None]  # takes what happened, and one example of it
 Span = tuple[int, int]  # where something starts and ends in the whole text, as in a slice
@@ -52,3 +55,8 @@ class Word(NamedTuple):
 
 STOP = Token(mark=".")
 PAUSE = Token(mark=",")
+
+
+def ends_sentence(text: str) -> bool:
+    """More text may follow, so a mark after a digit counts only before a space: "3." may become "3.5"."""
+    return _END.search(text[-16:]) is not None

@@ -9,8 +9,7 @@ from msgspec import Struct
 
 from ..contract import FinishReason
 from ..errors import ErrorCode, Outage
-from ..text.sentences import ends_sentence
-from ..text.words import SENTENCE_ENDS
+from ..text.words import SENTENCE_ENDS, ends_sentence
 from .chat_request import ChatRequest
 from .inline_reasoning import InlineReasoning
 from .reasoning import ONLY_REASONING

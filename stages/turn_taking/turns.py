@@ -55,7 +55,7 @@ class Mark(NamedTuple):
 
 
 class TooShort(RequestError):
-    pass
+    """A turn was committed with too little sound."""
 
 
 class TurnDetector:
@@ -80,7 +80,7 @@ class TurnDetector:
         self._resampler, self._rate = Resampler(RATE), 0
         self._batch: list[Array] = []  # at the caller's rate
         self._pcm = bytearray()
-        self._first = self._judged = 0  # samples: before those in `_pcm`, and those that the detector has passed
+        self.start = self._judged = 0  # samples: before those in `_pcm`, and those that the detector has passed
         self._speech = SpeechDetector(_ONSET)
         self._room_level = 0.0
         self._deadline: float | None = None  # the seconds of silence that end this turn, once Smart Turn has been asked
@@ -93,17 +93,12 @@ class TurnDetector:
     def held_seconds(self) -> float:
         return len(self._pcm) / 2 / RATE
 
-    @property
-    def start(self) -> int:
-        """The samples that came before those held."""
-        return self._first
-
     def held(self, skipped: int, most: int) -> Array:
-        return self._samples(self._first + skipped, self._first + skipped + most)
+        return self._samples(self.start + skipped, self.start + skipped + most)
 
     def latest(self) -> Array:
         """Returns the last few seconds of the turn so far."""
-        return self._samples(max(self._first, self._end - _LATEST), self._end)
+        return self._samples(max(self.start, self._end - _LATEST), self._end)
 
     def clear(self) -> Mark:
         self._flush()
@@ -119,7 +114,7 @@ class TurnDetector:
 
     def end(self, kind: Literal["ended", "committed", "cleared"] = "ended") -> Mark:
         """Ends the turn at the last frame that has been judged."""
-        mark = Mark(kind, self._judged / RATE, self._samples(self._first, self._judged), self._silence)
+        mark = Mark(kind, self._judged / RATE, self._samples(self.start, self._judged), self._silence)
         self._drop_before(self._judged)
         self._speech.reset()
         return mark
@@ -167,8 +162,8 @@ class TurnDetector:
             self._drop_before(self._judged - _KEPT)
         elif before is VadState.STARTING:
             self._drop_before(self._judged - _ONSET * FRAME - detection.prefix_padding_ms * RATE // 1000)
-            return Mark("started", self._first / RATE)
-        elif self._judged + FRAME - self._first > self._longest * RATE:
+            return Mark("started", self.start / RATE)
+        elif self._judged + FRAME - self.start > self._longest * RATE:
             return self.end()
         elif speech.state is VadState.SPEAKING:
             if before is VadState.STOPPING and frames_before >= self._pause:
@@ -176,7 +171,7 @@ class TurnDetector:
         elif await self._is_over(detection) and not self.is_quiet:  # `clear` may have come meanwhile
             return self.end()
         elif speech.frames == self._pause:
-            return Mark("paused", self._judged / RATE, self._samples(self._first, self._judged), self._silence)
+            return Mark("paused", self._judged / RATE, self._samples(self.start, self._judged), self._silence)
         return None
 
     async def _is_over(self, detection: TurnDetection) -> bool:
@@ -185,7 +180,7 @@ class TurnDetector:
         if detection.type == "semantic_vad" and self._deadline is None:
             if silence < asks_at:
                 return False
-            finished = await self._has_finished(self._samples(max(self._first, self._judged - SAMPLES), self._judged))
+            finished = await self._has_finished(self._samples(max(self.start, self._judged - SAMPLES), self._judged))
             self._deadline = {True: 0, False: longest, None: detection.silence_duration_ms / 1000}[finished]
         deadline = detection.silence_duration_ms / 1000 if self._deadline is None else self._deadline
         return silence >= deadline and silence >= self._least_pause()
@@ -202,7 +197,7 @@ class TurnDetector:
 
     def _hears_echo(self) -> bool:
         end = self._judged + FRAME
-        return self._is_echo(self._samples(max(self._first, end - WINDOW), end), end / RATE)
+        return self._is_echo(self._samples(max(self.start, end - WINDOW), end), end / RATE)
 
     @property
     def _silence(self) -> float:
@@ -214,16 +209,16 @@ class TurnDetector:
 
     @property
     def _end(self) -> int:
-        return self._first + len(self._pcm) // 2
+        return self.start + len(self._pcm) // 2
 
     def _samples(self, start: int, stop: int) -> Array:
-        samples: Array = np.frombuffer(self._pcm[2 * (start - self._first) : 2 * (stop - self._first)], "<i2")
+        samples: Array = np.frombuffer(self._pcm[2 * (start - self.start) : 2 * (stop - self.start)], "<i2")
         return samples.astype(np.float32) / 32768
 
     def _drop_before(self, sample: int) -> None:
-        if sample > self._first:
-            del self._pcm[: 2 * (sample - self._first)]
-            self._first = sample
+        if sample > self.start:
+            del self._pcm[: 2 * (sample - self.start)]
+            self.start = sample
 
 
 def _level(samples: Array) -> float:

@@ -5,10 +5,20 @@ import re
 from itertools import product
 from pathlib import Path
 
+from omni_orchestrate.stages.text import reader as text_reader
 from omni_orchestrate.stages.text.locales import find_locale
-from omni_orchestrate.stages.text.reader import Reader
 
 LINES = Path(__file__).parents[1] / "fixtures" / "spoken"
+
+
+class Reader(text_reader.Reader):
+    """Gives its words as lists."""
+
+    def feed(self, piece):
+        return list(self.read(piece))
+
+    def end(self):
+        return list(self.read("", last=True))
 
 
 def say(text, locale="en-US", lexicons=(), **settings):

@@ -10,7 +10,7 @@ from pydantic import Field
 from ...conversation.events import Outbox
 from ...results import Result
 from ...stages import Word
-from ...stages.text.sentences import ends_sentence
+from ...stages.text.words import ends_sentence
 from ..api_errors import ApiError
 from ..service import Service
 from .speech import at_speed, ending

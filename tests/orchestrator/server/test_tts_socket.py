@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 import soundfile
 from support.serving import Server, eventually
+from support.spoken import Reader
 from websockets.sync.client import connect
 
 from omni_orchestrate.server.routes.tts_text import ContextText
 from omni_orchestrate.stages.text.locales import find_locale
-from omni_orchestrate.stages.text.reader import Reader
 
 with warnings.catch_warnings(action="ignore"):
     import audioop

@@ -3,10 +3,9 @@
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.spoken import LINES, bare, is_right, say, score
+from support.spoken import LINES, Reader, bare, is_right, say, score
 
 from omni_orchestrate.stages.text.locales import find_locale
-from omni_orchestrate.stages.text.reader import Reader
 
 DIGITS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 

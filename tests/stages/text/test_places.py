@@ -5,10 +5,10 @@ import re
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.spoken import Reader
 
 from omni_orchestrate.stages.text.clauses import Clauses
 from omni_orchestrate.stages.text.locales import find_locale
-from omni_orchestrate.stages.text.reader import Reader
 
 
 def places(text, **settings):

@@ -1,6 +1,6 @@
 import pytest
 
-from omni_orchestrate.stages.text.sentences import ends_sentence
+from omni_orchestrate.stages.text.words import ends_sentence
 
 
 @pytest.mark.parametrize("text", ["Go.", "Go?\n", 'She said "go!"', "**Go.**", "In 1999. ", "(in 1999.) ", "走。"])

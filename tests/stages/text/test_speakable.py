@@ -7,11 +7,12 @@ import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.spoken import Reader
 
 from omni_orchestrate.stages.text.clauses import MAX_CLAUSE, Clauses
 from omni_orchestrate.stages.text.intake import BACKLOG, TextIntake
 from omni_orchestrate.stages.text.locales import find_locale
-from omni_orchestrate.stages.text.reader import DELAY, Reader, ReaderState
+from omni_orchestrate.stages.text.reader import DELAY, ReaderState
 
 
 class Speakable:

@@ -3,11 +3,11 @@
 import msgspec
 import pytest
 from support.harness import build, outcome, pieces, run, start
+from support.spoken import Reader
 
 from omni_orchestrate.stages import Request, RequestError, SetupError
 from omni_orchestrate.stages.text.lexicon import Lexicon
 from omni_orchestrate.stages.text.locales import find_locale
-from omni_orchestrate.stages.text.reader import Reader
 from omni_orchestrate.stages.text.settings import Phonemes
 from omni_orchestrate.stages.text.stage import Speakable
 
