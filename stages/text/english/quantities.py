@@ -152,6 +152,8 @@ def _is_label(context: Context) -> bool:
 
 def _special(context: Context, number: str, rest: str) -> Said | None:
     numbers = context.numbers
+    if rest in ("s", "'s") and number in ("100", "1000", "1,000") and context.following == "of":
+        return Said("hundreds" if number == "100" else "thousands")
     if rest in ("s", "'s") and number.endswith("0") and number.isdecimal():
         is_age = len(number) == 2 and (context.follows(_WHOSE) or context.token.written[:1] in "'’‘" or rest == "'s")
         is_age |= context.follows(("and", "or", "to")) and context.back(2).text.endswith("0s")

@@ -61,7 +61,7 @@ def read(context: Context) -> Said:
 
 def read_alone(text: str, locale: VoiceLocale) -> str:
     """Reads a complete phrase that has no context."""
-    tokens = deque([*(part_marks(Token(word)) for word in text.split()), STOP])
+    tokens = deque([*(part_marks(Token(word, written=word)) for word in text.split()), STOP])
     before: deque[Past] = deque(maxlen=WINDOW)
     words = []
     while len(tokens) > 1:

@@ -48,6 +48,7 @@ def test_the_development_lines_are_right_but_for_those_that_need_a_parser():
         ("$1 000 000 or ₹1,00,000", "one million dollars or one hundred thousand rupees"),
         ("1h30m, 1h 30m, 5m 30s", "one hour and thirty minutes, one hour thirty minutes, five minutes thirty seconds"),
         ("EUR 3,5 million or USD 2 000", "three point five million euros or two thousand U S dollars"),
+        ("100s of cats, 1,000s of dogs, in 100s", "hundreds of cats, thousands of dogs, in one hundred seconds"),
         ("Run 30m.", "Run thirty meters."),
         ("2027-02-09 10:00:00", "February ninth, twenty twenty seven, ten o'clock"),
         ("2027-02-09T10:15-05:00", "February ninth, twenty twenty seven, at ten fifteen U T C minus five hours"),

@@ -28,6 +28,7 @@ def read(*texts, lexicons=(), locale="en-US"):
         ('A <phoneme alphabet="ipa" ph="təˈmɑːtoʊ">tomato</phoneme>, then', "A [[təˈmɑːtoʊ]], then"),
         ('<say-as interpret-as="characters">Ab1</say-as>.', "A B one."),
         ('<say-as interpret-as="cardinal">1999</say-as>', "one thousand nine hundred ninety-nine"),
+        ('<say-as interpret-as="unit">30s</say-as> <sub alias="\'30s">then</sub>', "thirty seconds thirties"),
         ('<say-as interpret-as="ordinal">3</say-as>', "third"),
         ('<say-as interpret-as="date" format="dmy">3/4/2027</say-as>', "April third, twenty twenty-seven"),
         ('<say-as interpret-as="telephone">(555) 0147</say-as>', "five five five, zero one four seven"),
