@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from omni_orchestrate.stages import Audio, per_piece
+from omni_orchestrate.stages import Audio, Role, per_piece, role
 
 
 def shout(text: str) -> str:
@@ -10,6 +10,7 @@ def shout(text: str) -> str:
     return text.upper()
 
 
+@role(Role.REWRITES)
 def chant(text: str, times: int = 2) -> Iterator[str]:
     """A generator streams what it yields. A parameter with a default is a param, which a request may set."""
     for _ in range(times):

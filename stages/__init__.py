@@ -2,7 +2,7 @@
 
 from .contract import Gauges, Job, Role, Settings, Setup, Stage
 from .errors import ErrorCode, RequestError, SetupError
-from .functions import per_piece, resumable
+from .functions import per_piece, resumable, role
 from .payloads import (
     Audio,
     Embedding,
@@ -46,4 +46,5 @@ __all__ = [
     "Words",
     "per_piece",
     "resumable",
+    "role",
 ]

@@ -175,7 +175,8 @@ class Gauges(Struct, frozen=True):
 class Role(Enum):
     """What a stage does for a request. The server works out a graph's routes from its stages' roles and its outputs."""
 
-    ANSWERS = "answers"  # it takes chat's sampling fields, and its graph does not serve the speech route
+    ANSWERS = "answers"  # it takes chat's sampling fields, and the speech routes skip it
+    REWRITES = "rewrites"  # it prepares a text for a talker, so the speech routes run it
     READS_ALOUD = "reads aloud"  # it says the text that it is given
     LISTENS = "listens"  # it transcribes the request's sounds
     POOLS = "pools"  # it gives an embedding or scores for a whole text

@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 from functools import partial
 from types import UnionType
 from typing import Any, ClassVar, TypeVar, Union, get_args, get_origin, get_type_hints
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 import msgspec
 import numpy as np
 from msgspec.structs import asdict
 
 from .background import END, WAIT, Background, Pump
-from .contract import Gauges, Job, Settings, Setup, Stage
+from .contract import Gauges, Job, Role, Settings, Setup, Stage
 from .job_queue import JobQueue
 from .payloads import Audio, Frames, Tokens, join
 from .request import Request
@@ -28,6 +28,7 @@ _STREAMS = (Iterator, Iterable, Generator, *_ASYNC_STREAMS)
 _FROM_SETUP = ("model", "device", "threads")  # keys that every stage has, which `__init__` may take by name
 _PER_PIECE: WeakSet[Callable[..., Any]] = WeakSet()
 _RESUMABLE: WeakSet[Callable[..., Any]] = WeakSet()
+_ROLES: WeakKeyDictionary[Callable[..., Any], Role] = WeakKeyDictionary()
 
 
 def per_piece(function: F) -> F:
@@ -40,6 +41,20 @@ def resumable(function: F) -> F:
     """Promise that the same input gives the same output, so that its requests may start again after a crash."""
     _RESUMABLE.add(function)
     return function
+
+
+def role(chosen: Role) -> Callable[[F], F]:
+    """Say what the function does for a request, as a `Stage` does with its attribute `role`."""
+    if not isinstance(chosen, Role):
+        raise TypeError(f"@role takes one of {', '.join(map(str, Role))}, as in @role(Role.ANSWERS)")
+
+    def mark(function: F) -> F:
+        if inspect.isclass(function) and issubclass(function, Stage):
+            function.role = chosen
+        _ROLES[function] = chosen
+        return function
+
+    return mark
 
 
 @dataclass
@@ -259,6 +274,7 @@ def as_stage(target: Any) -> type[Stage]:
         "from_setup": [name for name, *_ in from_setup],
         "needs_model": any(name == "model" and not default for name, _, *default in from_setup),
         "resumable": target in _RESUMABLE or function in _RESUMABLE,
+        "role": _ROLES.get(target) or _ROLES.get(function),
         "inputs": signature.inputs,
         "optional": frozenset(signature.optional),
         "outputs": {_PORT_NAMES.get(returns, "out"): returns},

@@ -19,7 +19,10 @@ def main(arguments: argparse.Namespace) -> int:
         names, label = combined.names[name], f"{name} " if len(graphs) > 1 else ""
         outputs = [f"{output} = {names[edge.source]}.{edge.source_port}" for output, edge in graph.outputs.items()]
         lines.append(f"{label}outputs: {', '.join(outputs)}")
-        lines.append(f"{label}routes: {', '.join(Capabilities(graph).routes) or 'none'}")
+        capabilities = Capabilities(graph)
+        lines.append(f"{label}routes: {', '.join(capabilities.routes) or 'none'}")
+        if warning := capabilities.role_warning():
+            lines.append(f"{label}warning: {warning}")
     show("\n".join(lines))
     return 0
 

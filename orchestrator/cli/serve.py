@@ -39,6 +39,8 @@ def main(arguments: argparse.Namespace) -> int:
     for model in models:
         if not model.routes:
             log.warning("'%s' serves no route. %s", model.name, model.why_no_routes())
+        if warning := model.role_warning():
+            log.warning("'%s': %s", model.name, warning)
         if model.graph.agent.record_folder:
             record_files.prepare(model.graph.agent.record_folder)
     with contextlib.ExitStack() as cleanup:

@@ -129,7 +129,7 @@ class Requests:
             request = self._request(answer.input or [], settings, is_aside=not answer.response.in_history)
         else:
             request = {"text": answer.script, "voice": settings.voice, "params": self._params(settings)}
-            request |= self._graph.read_aloud(words=True)
+            request |= self._graph.read_aloud(words=True, in_conversation=True)
         request["id"] = answer.response.id
         async with self._run(request, settings.speed) as events:
             async for event in events:

@@ -9,8 +9,8 @@ from ..stages.payloads import Phrase, Transcription
 from ..stages.registry import STAGES
 from ..transport.messages import NOT_LOADED, Ready
 from .graph import REQUEST, Graph
-from .reading_aloud import Reading, find_reading, whole_graph
-from .schema import Route
+from .reading_aloud import Reading, find_reading, unmarked_writers, whole_graph
+from .schema import NO_AGENT, Route
 
 SPEECH, CHAT, EMBEDDINGS, CLASSIFY, REALTIME, TRANSCRIPTIONS, TRANSLATIONS, TTS_SOCKET, TTS_BYTES = get_args(Route)
 SPEECH_ROUTES = (SPEECH, TTS_SOCKET, TTS_BYTES)
@@ -101,26 +101,44 @@ class Capabilities:
 
     @cached_property
     def reading(self) -> Reading | None:
-        """How the graph reads a given text aloud. It is None if the graph cannot."""
+        """How the speech routes read a given text aloud. It is None if the graph cannot."""
         if not self.audio:
             return None
-        if reading := find_reading(self.graph, self.audio, self.text, self.words):
+        is_agent = self.graph.agent is not NO_AGENT
+        if reading := find_reading(self.graph, self.audio, self.text, self.words, converses=is_agent):
             return reading
         # A thinker and a codec may be a text-to-speech model. The graph says so by naming a speech route.
         is_named = not set(self.graph.serve.routes or ()).isdisjoint(SPEECH_ROUTES)
         converses = self.listener or self._stages(Role.READS_ALOUD) or (self.text and self._stages(Role.ANSWERS))
         return whole_graph(self.graph, self.words) if is_named and not converses else None
 
+    @cached_property
+    def _saying(self) -> Reading | None:
+        """How a conversation says given words."""
+        return find_reading(self.graph, self.audio, self.text, self.words, converses=True) if self.audio else None
+
     @property
     def says_text(self) -> bool:
         """True if the graph both answers, and can say given words in place of an answer."""
-        return bool(self.reading and self.reading.enter_at)
+        return bool(self._saying and self._saying.enter_at)
 
-    def read_aloud(self, *, words: bool = False) -> dict[str, Any]:
+    def read_aloud(self, *, words: bool = False, in_conversation: bool = False) -> dict[str, Any]:
         """Returns the fields of a request whose `text` is to be said as it is, with word times if there are any."""
-        assert self.reading
-        timed = [self.words] if words and self.reading.has_words else []
-        return {"enter_at": self.reading.enter_at, "outputs": [self.audio, *timed]}
+        reading = self._saying if in_conversation else self.reading
+        assert reading
+        timed = [self.words] if words and reading.has_words else []
+        return {"enter_at": reading.enter_at, "outputs": [self.audio, *timed]}
+
+    def role_warning(self) -> str | None:
+        """Returns a warning if the speech routes run a stage that, for all that the graph says, may answer the text."""
+        if not (self.audio and self.reading) or self.reading.enter_at or set(self.routes).isdisjoint(SPEECH_ROUTES):
+            return None
+        if not (stages := unmarked_writers(self.graph, self.audio)):
+            return None
+        return (
+            f"the speech routes say what stage {' and '.join(map(repr, stages))} makes of the text. Mark a stage that "
+            "answers with @role(Role.ANSWERS), and they skip it. Mark one that only rewrites with @role(Role.REWRITES)."
+        )
 
     @cached_property
     def speculates_transcript(self) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from ..contract import Job, Setup
+from ..contract import Job, Role, Setup
 from .intake import TextIntake, TextJobs
 from .locales import find_locale, locale_for
 from .settings import Tag, TextOptions, TextParams
@@ -18,6 +18,7 @@ class Speakable(TextJobs):
     outputs = {"text": str}
     Options = SpeakableOptions
     Params = TextParams
+    role = Role.REWRITES
     replay_cost = 0.001  # nearly all of its time is spent waiting for the talker
 
     def __init__(self, setup: Setup) -> None:

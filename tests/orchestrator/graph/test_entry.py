@@ -9,12 +9,28 @@ from omni_orchestrate.cli.entry import main
 from omni_orchestrate.driver.request_plan import plan_request
 from omni_orchestrate.graph.capabilities import SPEECH, Capabilities
 from omni_orchestrate.graph.graph import Graph
+from omni_orchestrate.stages import role
 
 VOICE = {
     "talker": {"uses": "piper_talker", "inputs": "before.text"},
     "codec": {"uses": "piper_codec", "inputs": "talker"},
 }
 THINKER, ECHO = {"uses": "thinker"}, {"uses": f"{GRAPHS}/toys.py:echo"}
+OWN = """
+from omni_orchestrate.stages import Role, Stage, role
+
+@role(Role.ANSWERS)
+def reply(text: str) -> str: ...
+
+@role(Role.REWRITES)
+class Redact:
+    def __call__(self, text: str) -> str: ...
+
+@role(Role.ANSWERS)
+class Oracle(Stage):
+    inputs = outputs = {"text": str}
+"""
+REPLY, REDACT = {"uses": "own.py:reply"}, {"uses": "own.py:Redact"}
 SHOUT = f"{GRAPHS.parents[2]}/examples/shout.py:shout"
 
 
@@ -23,10 +39,11 @@ def wiring(graph, **fields):
     return list(plan.stages), {f"{edge.source} > {edge.target}.{edge.target_port}" for edge in plan.edges}
 
 
-def spoken(tmp_path, stages, text=None):
+def spoken(tmp_path, stages, text=None, **top):
+    (tmp_path / "own.py").write_text(OWN)
     outputs = {"audio": "codec.audio", "text": text}
     (path := tmp_path / "graph.yaml").write_text(
-        yaml.dump({"model": "m", "stages": VOICE | stages, "outputs": outputs})
+        yaml.dump({"model": "m", "stages": VOICE | stages, "outputs": outputs} | top)
     )
     return Graph.load(path)
 
@@ -72,9 +89,12 @@ def test_an_entry_that_cannot_work_is_refused_with_its_cause(graph, fields, says
     [
         ({"before": THINKER}, "before.text", "talker"),
         ({"before": THINKER}, None, "talker"),
-        ({"before": ECHO}, None, "talker"),  # a function that reads the request may answer it
-        ({"before": {"uses": SHOUT}}, "before.text", "talker"),  # its text is the chat route's answer
-        ({"before": {"uses": SHOUT}}, None, "before"),  # it prepares the text
+        ({"before": ECHO}, "before.text", "talker"),  # it reads the whole request, and writes chat's answer
+        ({"before": REPLY}, None, "talker"),
+        ({"before": REPLY}, "before.text", "talker"),
+        ({"before": {"uses": "own.py:Oracle"}}, None, "talker"),
+        ({"before": REDACT}, "before.text", "before"),
+        ({"llm": REPLY, "before": REDACT | {"inputs": "llm"}}, "before.text", "before"),
         ({"before": {"uses": "speakable"}}, "before.text", "before"),
         ({"llm": THINKER, "before": {"uses": "speakable", "inputs": "llm.text"}}, "llm.text", "before"),
         ({"llm": THINKER, "before": {"uses": SHOUT, "inputs": "llm.text"}}, "llm.text", "talker"),
@@ -83,8 +103,29 @@ def test_an_entry_that_cannot_work_is_refused_with_its_cause(graph, fields, says
 )
 def test_speech_enters_after_every_stage_that_may_answer(tmp_path, stages, text, first):
     model = Capabilities(graph := spoken(tmp_path, stages, text))
-    assert SPEECH in model.routes
+    assert SPEECH in model.routes and not model.role_warning()
     assert wiring(graph, text="What is the capital of France?", **model.read_aloud())[0][0] == first
+
+
+@pytest.mark.parametrize(("stage", "text"), [({"uses": SHOUT}, None), ({"uses": SHOUT}, "before.text"), (ECHO, None)])
+def test_a_function_with_no_role_is_run_as_a_filter_and_check_warns_of_it(tmp_path, capsys, monkeypatch, stage, text):
+    model = Capabilities(graph := spoken(tmp_path, {"before": stage}, text))
+    assert wiring(graph, text="My number is 55512.", **model.read_aloud())[0] == ["before", "talker", "codec"]
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    assert main(["check", str(tmp_path / "graph.yaml")]) == 0
+    assert "warning: the speech routes say what stage 'before' makes of the text" in capsys.readouterr().out
+
+
+def test_in_a_conversation_or_an_agent_the_writer_of_the_text_output_answers(tmp_path):
+    stages = {"llm": {"uses": SHOUT}, "before": {"uses": "speakable", "inputs": "llm"}}
+    plain, agent = (Capabilities(spoken(tmp_path, stages, "before.text", **top)) for top in ({}, {"agent": {}}))
+    assert plain.says_text and plain.read_aloud(in_conversation=True)["enter_at"] == "before"
+    assert (agent.read_aloud()["enter_at"], agent.role_warning()) == ("before", None)
+
+
+def test_a_role_that_is_left_out_is_refused():
+    with pytest.raises(TypeError, match=r"as in @role\(Role.ANSWERS\)"):
+        role(print)
 
 
 def test_a_thinker_and_its_codec_serve_speech_only_if_the_graph_says_so():
