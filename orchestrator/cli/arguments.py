@@ -54,7 +54,9 @@ def make_parser() -> argparse.ArgumentParser:
     check = commands.add_parser("check", parents=[graphs], help="validate a graph and show its placement")
     check.add_argument("--gpus", type=int, metavar="N", help="plan for a machine with N GPUs, not for this one")
 
-    commands.add_parser("download", parents=[graph], help="fetch a graph's models, so that it starts with no network")
+    commands.add_parser(
+        "download", parents=[graphs], help="fetch the graphs' models, so that they start with no network"
+    )
 
     run = commands.add_parser("run", parents=[graph], help="answer requests into a folder")
     run.description = "Without --text, --audio, --image, --video or --input, it reads a prompt from each line of stdin."

@@ -8,9 +8,22 @@ from support.mock_hub import FIRST, NAME, MockHub
 from support.running import cli
 from support.tiny_llms import make_llm
 
-pytestmark = pytest.mark.slow
+from omni_orchestrate.cli.entry import main
+from omni_orchestrate.graph.registry import find_stage
 
 
+def test_it_takes_several_graphs_each_with_its_own_overrides(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    asked = []
+    monkeypatch.setattr(find_stage("pooler", tmp_path), "download", lambda model, options: not asked.append(model))
+    assert main(["download", "embed", "classify", "--set", "embed:model=a/b", "--set", "classify:model=c/d"]) == 0
+    assert (asked, capsys.readouterr().out) == (
+        ["a/b", "c/d"],
+        "embed pooler: a/b is here\nclassify pooler: c/d is here\n",
+    )
+
+
+@pytest.mark.slow
 def test_a_downloaded_graph_starts_with_no_network(tmp_path):
     make_llm(model := tmp_path / "model", "llama")
     for unread in ("pytorch_model.bin", "tf_model.h5"):
