@@ -51,3 +51,7 @@ class StageError(PipelineError):
     @property
     def summary(self) -> str:
         return f"stage '{self.stage}' {self._summary}" if self._summary else super().summary
+
+
+class ScalingConflict(StageError):
+    """A stage was not scaled as asked, because it is in use or a later call asked for another count."""

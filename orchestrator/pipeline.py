@@ -23,6 +23,7 @@ from .driver.request_state import Reader, RequestState
 from .errors import OverloadedError
 from .fleet.fleet import check_change
 from .graph.capabilities import Capabilities
+from .graph.combined import RenamedView
 from .graph.graph import REQUEST, Graph
 from .results import Replica, Result
 from .stages import Request, RequestError
@@ -35,22 +36,16 @@ Progress = bool | Callable[[str], None]
 CONCURRENCY = 64
 
 
-class Pipeline(AbstractContextManager["Pipeline"], AbstractAsyncContextManager["Pipeline"]):
-    """A running graph. Build it with `from_yaml`. Every method is safe from any thread."""
+class GraphHandle:
+    """Sends one graph's requests to stages that are running, and that other graphs may share. It owns none of them."""
 
     def __init__(
-        self, graph: Graph, progress: Progress = True, *, local_files: bool = True, spill: Path | None = None
+        self, graph: Graph, driver: Driver, names: Mapping[str, str], *, local_files: bool, spill: Path | None = None
     ) -> None:
-        if not ray_is_running() and not ray_address():
-            place_locally(graph)  # what cannot fit is refused before Ray starts
-        self._graph, self._local_files, self._spill = graph, local_files, spill
-        self._driver = Driver(graph, progress if callable(progress) else _to_stderr if progress else None)
-        atexit.register(self.close)
-        try:
-            self.capabilities = Capabilities(graph, self._driver.started.result())  # internal
-        except BaseException:
-            self.close()
-            raise
+        """`names` says what the driver calls each of the graph's stages."""
+        self._graph, self._driver, self._names = graph, driver, names
+        self._local_files, self._spill = local_files, spill
+        self.capabilities = Capabilities(graph, RenamedView(driver.replicas.described, names))  # internal
 
     @property
     def voices(self) -> list[str]:
@@ -67,33 +62,6 @@ class Pipeline(AbstractContextManager["Pipeline"], AbstractAsyncContextManager["
     @property
     def takes_reference(self) -> bool:
         return self.capabilities.takes_reference
-
-    @classmethod
-    def from_yaml(
-        cls, graph: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None, *, progress: Progress = True
-    ) -> Self:
-        """Start a graph file, or a shipped graph by name, and return when every stage has loaded.
-
-        `overrides` maps dotted paths to values, as `--set` does. `progress` may be a function that takes each line;
-        the pipeline's own thread calls it, so it must not wait for the pipeline. With False, lines go to `logging`.
-        """
-        return cls(Graph.load(os.fspath(graph), overrides), progress)
-
-    @classmethod
-    async def afrom_yaml(
-        cls, graph: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None, *, progress: Progress = True
-    ) -> Self:
-        starting = asyncio.create_task(asyncio.to_thread(cls.from_yaml, graph, overrides, progress=progress))
-
-        def discard(task: asyncio.Task[Self]) -> None:
-            if not task.cancelled() and not task.exception():
-                threading.Thread(target=task.result().close).start()
-
-        try:
-            return await asyncio.shield(starting)
-        except asyncio.CancelledError:
-            starting.add_done_callback(discard)
-            raise
 
     def generate(self, request: RequestLike) -> Result:
         """Returns the whole answer. Raises `RequestError` or `PipelineError` on failure."""
@@ -139,49 +107,21 @@ class Pipeline(AbstractContextManager["Pipeline"], AbstractAsyncContextManager["
     def astream(self, request: RequestLike, *, playback_speed: float | None = 1) -> AsyncStream:
         return AsyncStream(*self._open(request, playback_speed, on_this_loop=True))
 
-    def status(self) -> list[Replica]:
-        return self._status().result()
-
-    async def astatus(self) -> list[Replica]:
-        return await asyncio.shield(asyncio.wrap_future(self._status()))
-
-    def scale(self, stage: str, replicas: int) -> None:
-        """Return when the stage has that many replicas, all ready. The stages of its worker change with it.
-
-        Raises `StageError` if a new one finds no room or cannot load. The others go on serving.
-        """
-        self._change(stage, replicas).result()
-
-    async def ascale(self, stage: str, replicas: int) -> None:
-        await asyncio.shield(asyncio.wrap_future(self._change(stage, replicas)))
-
-    def restart(self, stage: str) -> None:
-        """Replace the stage's replicas one at a time, and return when all are new. No request is lost."""
-        self._change(stage, None).result()
-
-    async def arestart(self, stage: str) -> None:
-        await asyncio.shield(asyncio.wrap_future(self._change(stage, None)))
-
     def hold(self, stages: Iterable[str]) -> Hold:
         """Load those of the stages that are on demand, and keep them loaded until the hold is released. Internal."""
-        return Hold(self._driver, [stage for stage in stages if self._graph.nodes[stage].on_demand])
+        return Hold(self._driver, [self._names[stage] for stage in stages if self._graph.nodes[stage].on_demand])
 
-    def close(self) -> None:
-        """Fail what is still running, and return when every process that the pipeline started has gone."""
-        self._driver.close()
-        atexit.unregister(self.close)
-
-    async def aclose(self) -> None:
-        await asyncio.to_thread(self.close)
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.aclose()
+    async def load(self, stages: Iterable[str]) -> None:
+        """Waits until the stages are ready. Raises `StageError` if one of them has been given up. Internal."""
+        hold = Hold(self._driver, [self._names[stage] for stage in stages])
+        try:
+            await hold.loaded()
+        finally:
+            hold.release()
 
     def _submit(self, plan: RequestPlan, reader: Reader, on_this_loop: bool) -> RequestState:
-        state = self._driver.submit(plan, reader)
+        # It was planned as if its graph ran alone, so its params and seeds go by the graph's own names.
+        state = self._driver.submit(plan.renamed(self._names), reader)
         if plan.feed is not None:
             Feeder(self._driver, state).start(plan.feed, on_this_loop=on_this_loop)
         return state
@@ -222,6 +162,93 @@ class Pipeline(AbstractContextManager["Pipeline"], AbstractAsyncContextManager["
         plan = plan_request(self._graph, request, local_files=self._local_files, playback_speed=speed)
         mailbox = Mailbox(self._driver.call)
         return plan.id, plan.seed, mailbox, partial(self._abort, self._submit(plan, mailbox, on_this_loop))
+
+
+class Pipeline(GraphHandle, AbstractContextManager["Pipeline"], AbstractAsyncContextManager["Pipeline"]):
+    """A running graph. Build it with `from_yaml`. Every method is safe from any thread."""
+
+    def __init__(
+        self, graph: Graph, progress: Progress = True, *, local_files: bool = True, spill: Path | None = None
+    ) -> None:
+        if not ray_is_running() and not ray_address():
+            place_locally(graph)  # what cannot fit is refused before Ray starts
+        self._driver = Driver(graph, progress if callable(progress) else _to_stderr if progress else None)
+        atexit.register(self.close)
+        try:
+            self._driver.started.result()
+        except BaseException:
+            self.close()
+            raise
+        names = {stage: stage for stage in graph.nodes}
+        super().__init__(graph, self._driver, names, local_files=local_files, spill=spill)
+
+    @classmethod
+    def from_yaml(
+        cls, graph: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None, *, progress: Progress = True
+    ) -> Self:
+        """Start a graph file, or a shipped graph by name, and return when every stage has loaded.
+
+        `overrides` maps dotted paths to values, as `--set` does. `progress` may be a function that takes each line;
+        the pipeline's own thread calls it, so it must not wait for the pipeline. With False, lines go to `logging`.
+        """
+        return cls(Graph.load(os.fspath(graph), overrides), progress)
+
+    @classmethod
+    async def afrom_yaml(
+        cls, graph: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None, *, progress: Progress = True
+    ) -> Self:
+        starting = asyncio.create_task(asyncio.to_thread(cls.from_yaml, graph, overrides, progress=progress))
+
+        def discard(task: asyncio.Task[Self]) -> None:
+            if not task.cancelled() and not task.exception():
+                threading.Thread(target=task.result().close).start()
+
+        try:
+            return await asyncio.shield(starting)
+        except asyncio.CancelledError:
+            starting.add_done_callback(discard)
+            raise
+
+    def handle(self, graph: Graph, names: Mapping[str, str]) -> GraphHandle:
+        """Returns the handle for one of the graphs that a `CombinedGraph` was made of. Internal."""
+        return GraphHandle(graph, self._driver, names, local_files=self._local_files)
+
+    def status(self) -> list[Replica]:
+        return self._status().result()
+
+    async def astatus(self) -> list[Replica]:
+        return await asyncio.shield(asyncio.wrap_future(self._status()))
+
+    def scale(self, stage: str, replicas: int) -> None:
+        """Return when the stage has that many replicas, all ready. The stages of its worker change with it.
+
+        Raises `StageError` if a new one finds no room or cannot load. The others go on serving.
+        """
+        self._change(stage, replicas).result()
+
+    async def ascale(self, stage: str, replicas: int) -> None:
+        await asyncio.shield(asyncio.wrap_future(self._change(stage, replicas)))
+
+    def restart(self, stage: str) -> None:
+        """Replace the stage's replicas one at a time, and return when all are new. No request is lost."""
+        self._change(stage, None).result()
+
+    async def arestart(self, stage: str) -> None:
+        await asyncio.shield(asyncio.wrap_future(self._change(stage, None)))
+
+    def close(self) -> None:
+        """Fail what is still running, and return when every process that the pipeline started has gone."""
+        self._driver.close()
+        atexit.unregister(self.close)
+
+    async def aclose(self) -> None:
+        await asyncio.to_thread(self.close)
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
 
     def _change(self, stage: str, replicas: int | None) -> Future[None]:
         check_change(self._graph, stage, replicas)

@@ -16,7 +16,7 @@ from ..driver.load_wait import waiting_for
 from ..errors import OverloadedError, PipelineError
 from ..graph.schema import NO_AGENT, SAID_CHARACTERS
 from ..graph.tools import Call, Ending
-from ..pipeline import Pipeline
+from ..pipeline import GraphHandle
 from ..results import Result
 from ..stages import RequestError, SetupError
 from ..stages.payloads import Array
@@ -51,7 +51,7 @@ class Conversation:
 
     def __init__(
         self,
-        pipeline: Pipeline,
+        pipeline: GraphHandle,
         *,
         run_request: RunRequest | None = None,
         call_id: str | None = None,

@@ -11,7 +11,7 @@ import numpy as np
 from ..audio.encoding import Retimer
 from ..driver.request_plan import plan_request
 from ..errors import PipelineError
-from ..pipeline import Pipeline
+from ..pipeline import GraphHandle
 from ..results import Event, Result
 from ..stages import ErrorCode, Request, RequestError
 from ..stages.inputs.tools import read_tools
@@ -46,7 +46,7 @@ def hearing_id(item_id: str) -> str:
 
 
 class Requests:
-    def __init__(self, pipeline: Pipeline, run: RunRequest | None, call_id: str) -> None:
+    def __init__(self, pipeline: GraphHandle, run: RunRequest | None, call_id: str) -> None:
         self._pipeline, self._graph = pipeline, pipeline.capabilities
         self._run: RunRequest = run or (lambda request, speed: pipeline.astream(request, playback_speed=speed))
         self._affinity, self._call_id = next(_affinities), call_id

@@ -44,7 +44,7 @@ class Driver:
 
     def __init__(self, graph: Graph, progress: Callable[[str], None] | None) -> None:
         self.graph, self._report = graph, Reporter(progress)
-        self.started: Future[dict[str, m.Ready]] = Future()
+        self.started: Future[None] = Future()
         self._admission = Admission(graph)
         self._poller = Poller()
         self._timers = sched.scheduler(delayfunc=lambda _: None)  # the poller does the waiting
@@ -172,7 +172,7 @@ class Driver:
         scaler, states = Autoscaler(self.graph, self.replicas, self.fleet), self.dispatcher.states
         self._every(WATCH_SECONDS, self._watchdog.tick)
         self._every(AUTOSCALE_SECONDS, lambda: scaler.tick((s.playback for s in states), self._admission.starved_at))
-        self.started.set_result(self.replicas.described)
+        self.started.set_result(None)
 
     def _read_inbox(self) -> None:
         for message in self._endpoint.arrivals():

@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 
 from ..cluster.control import Died
 from ..cluster.placement import Assignment
-from ..errors import StageError
+from ..errors import ScalingConflict, StageError
 from ..graph.graph import Graph, StageNode
 from ..graph.schema import MAX_REPLICAS
 from ..stages.errors import suggest
@@ -26,6 +26,7 @@ from .spawner import Spawner
 RECONCILE_SECONDS = 0.1
 _RETRY_SECONDS = 60  # after a change has failed, before a replica is added without a call
 _STABLE_SECONDS = 60  # a replica that has been ready for this long is not in a crash loop
+_IN_USE = "cannot be unloaded while a request or a conversation uses it. It unloads by itself once it has been idle."
 
 
 def check_change(graph: Graph, stage: str, replicas: int | None) -> None:
@@ -95,6 +96,10 @@ class Fleet:
         """Scale a stage, or with None restart it. Either brings back the replicas that were given up."""
         worker = self._graph.nodes[stage].worker
         goal, calls, now = self.goals[worker], self._calls[worker], self._clock()
+        if replicas == 0:
+            self._note_demand()
+            if goal.demand is not Demand.NONE:
+                return done.set_exception(ScalingConflict(stage, _IN_USE))
         if replicas is not None:
             self.want(worker, replicas, "as asked")
         else:
@@ -110,9 +115,9 @@ class Fleet:
         goal, calls = self.goals[worker], self._calls[worker]
         for call in [call for call in calls if call.replicas not in (None, replicas)]:
             calls.remove(call)
-            overruled = f"was scaled to {replicas} by a later call or request."
-            hint = " A stage stays loaded while a request or a conversation uses it." if call.replicas == 0 else ""
-            call.done.set_exception(StageError(call.stage, overruled + hint))
+            call.done.set_exception(
+                ScalingConflict(call.stage, f"was scaled to {replicas} by a later call or request.")
+            )
         if replicas != goal.replicas:
             line = f"Scaling {worker} from {goal.replicas} to {replicas} replicas, {why}"
             self._report.say(line, self._stages[worker])

@@ -8,6 +8,7 @@ from ..stages import Audio, Embedding, Role, Scores, Stage, Tokens, ToolCall, Wo
 from ..stages.payloads import Phrase, Transcription
 from ..stages.registry import STAGES
 from ..transport.messages import NOT_LOADED, Ready
+from .entry import enter
 from .graph import REQUEST, Graph
 from .reading_aloud import Reading, find_reading, unmarked_writers, whole_graph
 from .schema import NO_AGENT, Route
@@ -175,6 +176,17 @@ class Capabilities:
                 )
                 raise self.graph.document.error(("serve", "routes"), message)
         return [route for route in possible if route in named]
+
+    def stages_for(self, route: str | None) -> set[str]:
+        """Returns the stages that a request on the route may need."""
+        graph = self.graph
+        if route in SPEECH_ROUTES and self.reading and self.reading.enter_at:
+            remaining = {edge.source for edge in enter(graph, self.reading.enter_at)}
+            outputs = [graph.outputs[name] for name in self.read_aloud(words=True)["outputs"]]
+            return {stage for output in outputs for stage in graph.upstream(output.source)} & remaining
+        if route in (TRANSCRIPTIONS, TRANSLATIONS) and self.listener:
+            return graph.upstream(self.listener)
+        return set(graph.nodes)
 
     def has_param(self, stage: str, name: str) -> bool:
         return name in self.graph.nodes[stage].kind.Params.__struct_fields__

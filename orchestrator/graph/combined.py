@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from copy import copy
 from typing import Any, TypeVar
 
@@ -16,6 +16,7 @@ from .schema import Limits, ServeOptions
 from .validation import convert
 
 S = TypeVar("S", bound=Struct)
+T = TypeVar("T")
 
 _OWN_LIMITS = ("request_seconds", "text_characters", "feed_seconds")  # a request follows those of its own graph
 _SERVER_KEYS = ("body_mib", "upload_mib", "upload_seconds", "cors_origins")  # they apply before `model` is read
@@ -73,6 +74,22 @@ class CombinedGraph(Graph):
                 new += "_"
             names[name] = new
         return names
+
+
+class RenamedView(Mapping[str, T]):
+    """Shows a mapping by stage under the names that one graph has for its stages."""
+
+    def __init__(self, by_stage: Mapping[str, T], names: Mapping[str, str]) -> None:
+        self._by_stage, self._names = by_stage, names
+
+    def __getitem__(self, stage: str) -> T:
+        return self._by_stage[self._names[stage]]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
 
 
 def _names_in(graph: Graph) -> set[str]:

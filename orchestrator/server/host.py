@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Callable, Sequence
 from typing import Annotated, cast
 
@@ -13,7 +14,6 @@ from ..pipeline import Pipeline
 from ..results import Replica
 from .metrics import Metrics
 from .model import OPENAI_VOICES, ServedModel
-from .part import PipelinePart
 from .service import Service
 from .telemetry import Telemetry
 from .trace import TraceFile
@@ -33,15 +33,23 @@ class Host:
         self.graph = CombinedGraph({model.name: model.graph for model in models})
         self.metrics, self.log_prompts = Metrics(), log_prompts
         self.services = [
-            Service(model, self.metrics.of(model.name), trace, telemetry, log_prompts=log_prompts) for model in models
+            Service(
+                model,
+                self.graph.names[model.name],
+                self.metrics.of(model.name),
+                trace,
+                telemetry,
+                log_prompts=log_prompts,
+            )
+            for model in models
         ]
-        self.starting = True
+        self.starting, self._began = True, time.monotonic()
         self._pipeline: Pipeline | None = None
 
     def attach(self, pipeline: Pipeline) -> None:
         """Takes the pipeline that runs `graph`. Where there are several graphs, their stages are still loading."""
         for service in self.services:
-            service.attach(PipelinePart(pipeline, service.model.graph, self.graph.names[service.model.name]))
+            service.attach(pipeline.handle(service.model.graph, service.names))
         self._pipeline, self.starting = pipeline, False
 
     @property
@@ -49,6 +57,11 @@ class Host:
         if self._pipeline is None:
             raise PipelineError("the pipeline did not start")
         return self._pipeline
+
+    @property
+    def awaits_loads(self) -> bool:
+        """True while a graph's first load keeps the server from being ready. One that hangs must not do so for ever."""
+        return time.monotonic() - self._began < self.graph.limits.load_seconds
 
     async def replicas(self) -> list[Replica] | None:
         """Returns the status of each replica, or None while the pipeline starts and after it has failed."""
@@ -73,7 +86,7 @@ class Host:
         """Returns what `find` does, once it has loaded. Raises if it failed to, or does not serve the route."""
         service = self.find(route, name, suits)
         service.model.require(route)
-        await service.loaded()
+        await service.loaded(route)
         return service
 
     async def choose_speaker(self, route: str, name: object, voice: str | None, *, clones: bool = False) -> Service:

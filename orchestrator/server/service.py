@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Mapping
 from dataclasses import asdict
 from enum import Enum, auto
 from typing import Any
@@ -15,13 +15,13 @@ from ..conversation.requests import hearing_id
 from ..driver.load_wait import LoadWait, load_wait, waiting_for
 from ..driver.request_plan import plan_request
 from ..errors import GraphError, OverloadedError, PipelineError
+from ..pipeline import GraphHandle
 from ..results import Event, Result
 from ..streams import AsyncStream
 from . import caller
 from .api_errors import log
 from .metrics import GraphMetrics, RequestMeter
 from .model import ServedModel
-from .part import PipelinePart
 from .telemetry import Telemetry
 from .trace import TraceFile
 from .turn_timeline import TurnDelay
@@ -65,6 +65,7 @@ class Service:
     def __init__(
         self,
         model: ServedModel,
+        names: Mapping[str, str],
         metrics: GraphMetrics,
         trace: TraceFile | None = None,
         telemetry: Telemetry | None = None,
@@ -72,6 +73,7 @@ class Service:
         log_prompts: bool = False,
     ) -> None:
         self.model, self._trace, self.log_prompts = model, trace, log_prompts
+        self.names = names  # what the server's pipeline calls each of the graph's stages
         self._telemetry, self.metrics = telemetry, metrics
         self.first_load = FirstLoad.PENDING
         self.sessions = 0  # open sockets
@@ -81,27 +83,34 @@ class Service:
         self.timelines = FIFOCache[str, dict[str, Any]](REMEMBERED)
         self.delays = FIFOCache[str, TurnDelay](REMEMBERED)  # by the id of the response that ended each
         self.transcripts = TTLCache[str, str](REMEMBERED, TRANSCRIPT_SECONDS)  # of spoken replies, by the audio's id
-        self._pipeline: PipelinePart | None = None
+        self._pipeline: GraphHandle | None = None
         self._describing = 0  # requests, which the pipeline does not count yet
         self._recording: set[asyncio.Task[None]] = set()
 
-    def attach(self, pipeline: PipelinePart) -> None:
+    def attach(self, pipeline: GraphHandle) -> None:
         self._pipeline, self.model.loaded = pipeline, pipeline.capabilities.loaded
 
-    async def loaded(self) -> None:
-        """Waits for the graph's first load. Raises `PipelineError` if that failed, until a restart mends it."""
-        if self.first_load is not FirstLoad.DONE:
-            stages = [name for name, node in self.model.graph.nodes.items() if not node.on_demand]
-            try:
-                await self.pipeline.load(stages)
-                self.model.check_aliases()
-            except PipelineError as error:
-                self.first_load = FirstLoad.INVALID if isinstance(error, GraphError) else FirstLoad.FAILED
-                raise
-            self.first_load = FirstLoad.DONE
+    async def loaded(self, route: str | None = None) -> None:
+        """Waits for the first load of the stages that the route needs, or else of all.
+
+        Raises `PipelineError` if that failed, until a restart mends it.
+        """
+        if self.first_load is FirstLoad.DONE:
+            return
+        stages = [name for name, node in self.model.graph.nodes.items() if not node.on_demand]
+        needed = self.model.stages_for(route)
+        if not needed.issuperset(stages) and self.first_load is not FirstLoad.INVALID:
+            return await self.pipeline.load(needed.intersection(stages))
+        try:
+            await self.pipeline.load(stages)
+            self.model.check_aliases()
+        except PipelineError as error:
+            self.first_load = FirstLoad.INVALID if isinstance(error, GraphError) else FirstLoad.FAILED
+            raise
+        self.first_load = FirstLoad.DONE
 
     @property
-    def pipeline(self) -> PipelinePart:
+    def pipeline(self) -> GraphHandle:
         if self._pipeline is None:
             raise PipelineError("the pipeline did not start")
         return self._pipeline
@@ -114,7 +123,7 @@ class Service:
             raise OverloadedError(f"{most} requests wait for a stage to load, the graph's `limits.requests`")
         self._describing += 1
         try:
-            with waiting_for([self.pipeline.names[stage] for stage in unknown]):
+            with waiting_for([self.names[stage] for stage in unknown]):
                 await self.pipeline.load(unknown)
         finally:
             self._describing -= 1

@@ -6,7 +6,7 @@ from typing import Any
 from fastapi import APIRouter
 from pydantic import BaseModel, StrictInt
 
-from ...errors import StageError
+from ...errors import ScalingConflict, StageError
 from ...stages.errors import suggest
 from ..api_errors import ApiError, log_failure
 from ..bodies import BodyRoute
@@ -39,6 +39,8 @@ async def _change(host: Host, stage: str, replicas: int | None) -> dict[str, Any
         await (host.pipeline.arestart(stage) if replicas is None else host.pipeline.ascale(stage, replicas))
     except ValueError as error:
         raise ApiError(str(error), "replicas") from None
+    except ScalingConflict as error:
+        raise ApiError(str(error), "replicas", status=409, code="scaling_conflict", stage=stage) from None
     except StageError as error:
         log_failure(None, error, with_prompts=host.log_prompts)
         raise

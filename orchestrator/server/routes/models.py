@@ -19,6 +19,7 @@ async def list_models(host: HostParam) -> dict[str, Any]:
 async def get_model(host: HostParam, name: str) -> dict[str, Any]:
     """A name that no graph has stands for the first."""
     model = (host.named(name) or host.services[0]).model
+    chats = CHAT in model.routes and model.answers
     return {
         "id": model.name,
         "object": "model",
@@ -36,7 +37,7 @@ async def get_model(host: HostParam, name: str) -> dict[str, Any]:
         "word_timestamps": bool(model.words),
         "extra_outputs": model.other_texts,
         # Open WebUI reads this. Without it, it offers its own tools in every chat, and every graph as a chat model.
-        "info": {"meta": {"hidden": CHAT not in model.routes, "capabilities": {"builtin_tools": model.takes_tools}}},
+        "info": {"meta": {"hidden": not chats, "capabilities": {"builtin_tools": model.takes_tools}}},
     }
 
 

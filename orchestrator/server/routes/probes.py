@@ -41,7 +41,7 @@ async def ready(host: HostParam) -> JSONResponse:
     unloaded = [name for name, node in nodes.items() if node.on_demand and name not in working and replicas is not None]
     missing = [stage for stage in nodes if stage not in working and stage not in unloaded]
     states = {service.model.name: _state(host, service, replicas or [], missing) for service in host.services}
-    is_ready = "ready" in states.values() and "loading" not in states.values()
+    is_ready = "ready" in states.values() and not ("loading" in states.values() and host.awaits_loads)
     shown = [asdict(replica) for replica in replicas or ()]
     if not caller.has_key.get():
         shown = [{field: replica[field] for field in _PUBLIC_FIELDS} for replica in shown]
@@ -52,7 +52,7 @@ async def ready(host: HostParam) -> JSONResponse:
 def _state(host: Host, service: Service, replicas: list[Replica], missing: list[str]) -> GraphState:
     if _failure(host, service, replicas):
         return "failed"
-    if set(host.graph.names[service.model.name].values()).isdisjoint(missing):
+    if set(service.names.values()).isdisjoint(missing):
         return "ready"
     return "loading" if service.first_load is FirstLoad.PENDING else "restarting"
 
@@ -61,7 +61,7 @@ def _failure(host: Host, service: Service, replicas: list[Replica]) -> str | Non
     """Returns why the graph cannot recover by itself, if it cannot."""
     living = {replica.stage for replica in replicas if replica.state != "dead"}
     given_up = {replica.stage for replica in replicas} - living
-    stages = host.graph.names[service.model.name].values()
+    stages = service.names.values()
     if dead := [stage for stage in stages if stage in given_up and not host.graph.nodes[stage].on_demand]:
         return f"every replica of {' and '.join(dead)} has been given up"
     if service.first_load is FirstLoad.INVALID:

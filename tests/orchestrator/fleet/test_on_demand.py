@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+import yaml
 from support.fleets import Simulation
 from support.running import alive, toy_graph, until
 from support.serving import GRAPHS, Server, decode, pitch
@@ -14,6 +15,7 @@ from support.serving import GRAPHS, Server, decode, pitch
 from omni_orchestrate import Conversation, GraphError, Pipeline, StageError
 from omni_orchestrate.cluster.placement import Machine, check_fit, place
 from omni_orchestrate.driver.load_wait import load_wait
+from omni_orchestrate.errors import ScalingConflict
 from omni_orchestrate.fleet.replica import State
 from omni_orchestrate.graph.graph import Graph
 
@@ -122,12 +124,20 @@ def test_scale_loads_and_unloads_but_not_what_is_in_use(sim):
     loading = sim.change("one", 1)
     sim.run(1)
     request = sim.request("one")
-    with pytest.raises(StageError, match=r"was scaled to 1 by a later call or request\. A stage stays loaded"):
+    with pytest.raises(StageError, match="cannot be unloaded while a request or a conversation uses it"):
         sim.change("one", 0).result(0)
     sim.dispatcher.abort(request)
     unloading = sim.change("one", 0)
     sim.run(2)
     assert (loading.result(0), unloading.result(0), sim.change("one").result(0), sim.running) == (None, None, None, {})
+
+
+def test_a_refused_unloading_leaves_a_load_and_the_call_that_awaits_it_alone(sim):
+    held, loading = sim.hold("one"), sim.change("one", 1)
+    (process,) = sim.processes()
+    assert isinstance(sim.change("one", 0).exception(0), ScalingConflict)
+    sim.run(1)
+    assert (held.result(0), loading.result(0), sim.processes(State.READY)) == (None, None, [process])
 
 
 @pytest.mark.parametrize("first", [{}, ON_DEMAND])
@@ -235,3 +245,39 @@ def test_a_server_is_ready_with_nothing_loaded_and_checks_voices_after_the_load(
         until(lambda: not alive(process) and not server.replicas())
         assert [voice["id"] for voice in server.http.get("/v1/audio/voices").json()["voices"]] == ["low", "high"]
         assert (server.replicas(), server.http.get("/health").status_code) == ({}, 200)
+
+
+@pytest.mark.slow
+def test_loads_that_hang_hold_up_neither_their_requests_nor_the_other_graphs_for_ever(cluster, tmp_path):
+    flag, singer = tmp_path / "flag", {"uses": f"{GRAPHS}/toys.py:Singer"}
+    hanging = singer | {"loads_after": str(flag)}
+    for name, stage in {"sound": singer, "stuck": hanging, "lazy": hanging | ON_DEMAND}.items():
+        graph = {"stages": {name: stage}, "outputs": {"audio": f"{name}.audio"}, "limits": {"load_seconds": 4}}
+        (tmp_path / f"{name}.yaml").write_text(yaml.dump(graph))
+    arguments = "sound.yaml", "stuck.yaml", "lazy.yaml", "--admin-key=admin"
+    with Server(tmp_path, *arguments, wait=False) as server, ThreadPoolExecutor() as pool:
+
+        def speak(model):
+            return server.http.post("/v1/audio/speech", json={"model": model, "input": "300"})
+
+        def unload():
+            admin = {"Authorization": "Bearer admin"}
+            return server.http.post("/admin/stages/lazy/scale", json={"replicas": 0}, headers=admin)
+
+        assert speak("sound").status_code == 200
+        waiting = pool.submit(speak, "lazy")
+        until(lambda: "lazy" in server.replicas())
+        assert ((refusal := unload()).status_code, refusal.json()["error"]["code"]) == (409, "scaling_conflict")
+        pid = until(lambda: server.replicas().get("lazy", {}).get("pid") or waiting.done())
+        assert waiting.result().status_code == 503 and "`limits.load_seconds`" in waiting.result().text
+        until(lambda: pid is True or not psutil.pid_exists(pid))
+        ready = server.http.get("/ready")
+        assert (ready.status_code, ready.json()["graphs"]) == (
+            200,
+            {"sound": "ready", "stuck": "loading", "lazy": "ready"},
+        )
+        flag.touch()
+        assert speak("stuck").status_code == 200
+        until(lambda: speak("lazy").status_code == 200)  # a busy machine may need more than one try
+        until(lambda: unload().status_code == 200)
+        assert "lazy" not in server.replicas() and "Traceback" not in server.log

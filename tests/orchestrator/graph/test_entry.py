@@ -7,7 +7,7 @@ from support.serving import GRAPHS
 from omni_orchestrate import GraphError, RequestError
 from omni_orchestrate.cli.entry import main
 from omni_orchestrate.driver.request_plan import plan_request
-from omni_orchestrate.graph.capabilities import SPEECH, Capabilities
+from omni_orchestrate.graph.capabilities import CHAT, SPEECH, TRANSCRIPTIONS, Capabilities
 from omni_orchestrate.graph.graph import Graph
 from omni_orchestrate.stages import role
 
@@ -142,3 +142,12 @@ def test_check_refuses_a_speech_route_that_would_answer_the_text(capsys, monkeyp
     assert f"routes: {SPEECH}\n" in capsys.readouterr().out
     with pytest.raises(GraphError, match="would answer"):
         assert Capabilities(Graph.load("qwen3_omni", {"serve.routes": ["/tts/websocket"]})).routes
+
+
+def test_speech_and_transcriptions_wait_only_for_their_own_stages():
+    agent = Capabilities(Graph.load("voice_agent"))
+    assert [agent.stages_for(route) for route in (SPEECH, TRANSCRIPTIONS, CHAT)] == [
+        {"talker", "codec"},
+        {"listener"},
+        {"listener", "thinker", "talker", "codec"},
+    ]

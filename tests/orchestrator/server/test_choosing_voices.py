@@ -25,7 +25,7 @@ class OnDemand:
     """Stands in for a graph's part of the pipeline."""
 
     def __init__(self, name, graph, loads):
-        self.name, self.loads, self.names = name, loads, {stage: stage for stage in graph.nodes}
+        self.name, self.loads = name, loads
         self.capabilities = SimpleNamespace(loaded=dict.fromkeys(graph.nodes, NOT_LOADED))
 
     async def load(self, stages):

@@ -21,7 +21,7 @@ FRAGMENTED_MP4 = ("mp4", "aac", {"movflags": "frag_keyframe+empty_moov+default_b
 def server(cluster, tmp_path_factory):
     thinker = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "quantization": "none", "params.max_tokens": 16}
     settings = [f"--set=voice_agent:stages.thinker.{key}={value}" for key, value in thinker.items()]
-    with Server(tmp_path_factory.mktemp("webui"), "voice_agent", "piper_tts", *settings, key=KEY) as server:
+    with Server(tmp_path_factory.mktemp("webui"), *GRAPHS, *settings, key=KEY) as server:
         yield server
 
 
@@ -58,7 +58,7 @@ def dictate(server, name, sound, **fields):
 
 def test_the_list_of_models_turns_off_the_tools_that_a_chat_would_be_refused_for(server):
     models = {model["id"]: model["info"]["meta"] for model in server.http.get("/v1/models").json()["data"]}
-    assert {name: meta["hidden"] for name, meta in models.items()} == {"voice_agent": False, "piper_tts": True}
+    assert {name: meta["hidden"] for name, meta in models.items()} == {name: name != "voice_agent" for name in GRAPHS}
     assert models["voice_agent"]["capabilities"] == {"builtin_tools": False}
     tools = [{"type": "function", "function": {"name": "now", "parameters": {"type": "object", "properties": {}}}}]
     body = {"model": "voice_agent", "messages": [{"role": "user", "content": QUESTION}], "tools": tools}

@@ -45,6 +45,14 @@ FILES = {
         "stages": {"voice": {"uses": SINGER, "params": {"max_frames": 1}}},
         "outputs": {"audio": "voice.audio"},
     },
+    "mute": {  # it shares the broken stage and the singer
+        "stages": {
+            "judge": {"uses": "own.py:Fragile"},
+            "thinker": {"uses": "own.py:answer"},
+            "singer": {"uses": SINGER, "inputs": "thinker"},
+        },
+        "outputs": {"text": "thinker", "audio": "singer.audio", "scores": "judge"},
+    },
     "opera": {
         "serve": {"name": "org/opera-1.5", "voices": {"diva": "high"}},
         "stages": {"singer": {"uses": SINGER, "loras": {"opera": "somewhere"}}},
@@ -111,9 +119,9 @@ def test_the_lists_and_the_metrics_cover_every_graph(server):
     def ids(path, key):
         return [item["id"] for item in server.http.get(path).json()[key]]
 
-    assert ids("/v1/models", "data") == ["broken", "agent", "reader", OPERA]
+    assert ids("/v1/models", "data") == ["broken", "agent", "reader", "mute", OPERA]
     assert server.openai.models.retrieve(OPERA).id == OPERA
-    assert ids("/v1/audio/models", "models") == ["agent", "reader", OPERA]
+    assert ids("/v1/audio/models", "models") == ["agent", "reader", "mute", OPERA]
     assert ids("/v1/audio/voices", "voices") == ["low", "high", "diva"]
     assert ids("/v1/audio/voices?model=reader", "voices") == ["low", "high"]
     before = {name: server.metric("omni_requests_total", model=name) for name in ("reader", OPERA)}
@@ -150,7 +158,7 @@ def test_the_page_asks_the_chosen_model(server, page):
     page.fill("#key", "key")
     page.keyboard.press("Enter")
     page.wait_for_selector("#composer")
-    assert page.locator("#model option").all_inner_texts() == ["broken", "agent", "reader", OPERA]
+    assert page.locator("#model option").all_inner_texts() == ["broken", "agent", "reader", "mute", OPERA]
     assert page.input_value("#model") == "agent"
     page.select_option("#model", "reader")
     page.wait_for_selector("#hint:has-text('read aloud')", state="attached")
@@ -166,7 +174,8 @@ def test_a_graph_that_cannot_load_fails_alone_until_a_restart_mends_it(server, f
     assert (reply.status_code, reply.json()["error"]["code"]) == (503, "stage_unavailable")
     ready, health = server.http.get("/ready"), server.http.get("/health")
     assert ready.status_code == 200 and ready.json()["graphs"].items() >= {("broken", "failed"), ("agent", "ready")}
-    assert (health.status_code, list(health.json()["failed"])) == (200, ["broken"])
+    assert (health.status_code, list(health.json()["failed"])) == (200, ["broken", "mute"])
+    assert tone(speak(server, "mute")) == 400  # it needs only the singer
     (folder / "mended").touch()
     server.http.post("/admin/stages/voice/restart", headers=ADMIN).raise_for_status()
     assert server.http.post("/v1/classify", json={"input": "a"}).json()["data"][0]["label"] == "fine"
