@@ -35,7 +35,7 @@ def sim(tmp_path):
 def used_once(sim, stage):
     request = sim.request(stage)
     sim.run(1)
-    assert request.running == {stage}
+    assert request.attempt.running == {stage}
     sim.dispatcher.abort(request)
     sim.pass_time(0)
 
@@ -61,7 +61,7 @@ def test_a_request_that_comes_during_the_unloading_is_served(sim, state, is_kept
     (old,) = sim.processes(state)
     request = sim.request("one")
     sim.run(1)
-    assert (request.running, sim.processes() == [old], len(sim.held)) == ({"one"}, is_kept, 1)
+    assert (request.attempt.running, sim.processes() == [old], len(sim.held)) == ({"one"}, is_kept, 1)
 
 
 def test_a_failed_load_fails_those_who_wait_and_the_next_request_tries_again(sim):
@@ -83,7 +83,7 @@ def test_a_load_that_is_killed_is_tried_again_up_to_the_limit_of_restarts(sim, c
         sim.pass_time(1)
         sim.crash(*sim.processes(State.LOADING))
     sim.run(2)
-    assert ([result.error_code for result in sim.results], bool(request.running)) == (errors, not errors)
+    assert ([result.error_code for result in sim.results], bool(request.attempt.running)) == (errors, not errors)
 
 
 def test_a_load_outlasts_the_request_that_gave_up_on_it(sim):
@@ -114,7 +114,7 @@ def test_an_idle_stage_makes_room_for_one_that_is_awaited(sim):
     used_once(sim, "one")
     request = sim.request("other")
     sim.run(14)
-    assert (request.running, sim.places("one")) == ({"other"}, [])
+    assert (request.attempt.running, sim.places("one")) == ({"other"}, [])
     sim.request("one")  # but one that is in use does not
     sim.run(140)
     assert ["has no room for one/0" in result.error for result in sim.results[1:]] == [True]

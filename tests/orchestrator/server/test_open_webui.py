@@ -12,6 +12,7 @@ from support.serving import PATIENCE, Server, decode
 pytestmark = pytest.mark.slow
 
 CHAT, KEY, QUESTION = "/v1/chat/completions", "my-key", "What is the capital of France?"
+GRAPHS = "voice_agent", "piper_tts", "transcribe"
 # How a browser's recorder writes as it goes: the muxer, the codec, and the options that leave the length unstated.
 WEBM = ("webm", "libopus", {"live": "1"})
 FRAGMENTED_MP4 = ("mp4", "aac", {"movflags": "frag_keyframe+empty_moov+default_base_moof"})
