@@ -8,6 +8,7 @@ encoder. The exit status is 1 after a false alarm, or if a planted silence or lo
 """
 
 import argparse
+import math
 import sys
 import time
 from collections import defaultdict
@@ -26,6 +27,7 @@ from omni_orchestrate.stages.talker.stage import STUCK_SECONDS
 from omni_orchestrate.stages.talker.stuck import StuckWatch
 
 RATE, FRAME_SECONDS = 24_000, 0.08
+LOOP_SECONDS = 16
 FLOORS = (-200, -70, -55, -40)  # of the noise in a pause, in dB
 WATCH = StuckWatch(STUCK_SECONDS, FRAME_SECONDS)
 chance = np.random.default_rng(0)
@@ -47,11 +49,15 @@ def sounds(sentences: list[np.ndarray], takes: list[list[np.ndarray]]) -> Iterat
         floor = FLOORS[index % len(FLOORS)]
         yield "pauses of 3 s", [sentence[-2 * RATE :], pause(3, floor), takes[index][0], pause(3, floor), takes[-1][0]]
         yield "planted silence", [sentence[-2 * RATE :], pause(7, floor)]
-        if index % 2:
-            yield "planted loop of sound", [sentence[:RATE], *[sentence[RATE:][: chance.integers(RATE, 2 * RATE)]] * 7]
+        start, passage = sentence[:RATE], sentence[RATE:][: chance.integers(RATE // 2, 4 * RATE)]
+        copies = [passage] * math.ceil(LOOP_SECONDS * RATE / len(passage))
+        yield "planted loop of sound", [start, *copies]
+        if index % 3 == 0:
+            varied = [resample_poly(copy, chance.integers(97, 104), 100) for copy in copies]
+            yield "the same, with each copy's speed changed by up to 3%", [start, *varied]
     for word in sorted(takes, key=len, reverse=True)[: len(sentences)]:
-        said = [part for count in range(12) for part in (word[count % len(word)], pause(chance.uniform(0.05, 0.3)))]
-        yield "a word 12 times", said
+        said = [part for count in range(20) for part in (word[count % len(word)], pause(chance.uniform(0.05, 0.3)))]
+        yield "a word 20 times", said
 
 
 def loops(codes: list[int]) -> Iterator[tuple[str, list[int], int]]:
@@ -104,7 +110,7 @@ def main() -> int:
         delay = f"{np.median(found):.1f} s, {max(found):.1f} s" if found else ""
         print(f"| {kind.capitalize()} | {len(own)} | {seconds[kind]:.0f} | {len(found)} | {delay} |")
     print(f"\nThe watch takes {frame_microseconds(speech):.2f} µs for a frame of speech.")
-    is_wrong = any(any(delays[kind]) for kind in ("speech", "pauses of 3 s", "a word 12 times"))
+    is_wrong = any(any(delays[kind]) for kind in ("speech", "pauses of 3 s", "a word 20 times"))
     return int(is_wrong or None in delays["planted silence"] + delays["planted loop of codes"])
 
 

@@ -29,20 +29,20 @@ class StuckWatch:
             return None
         if self._is_silent(codes):
             return "silence"
-        return "loop" if _is_loop(codes, self._window) or _is_loop(codes, 2 * self._window) else None
+        windows = (window for window in (self._window, 2 * self._window) if window < len(codes))
+        return "loop" if any(self._is_loop(codes, window) for window in windows) else None
 
     def _is_silent(self, codes: list[int]) -> bool:
         starts = range(len(codes) - self._window, len(codes) - self._span + 1)
         return all(len(set(codes[start : start + self._span])) <= _SILENT_CODES for start in starts)
 
-
-def _is_loop(codes: list[int], window: int) -> bool:
-    """Returns True if the last `window` codes repeat with a period of at most half of that, so in three copies."""
-    if len(codes) <= window:
-        return False
-    recent = np.array(codes[-window - window // 2 :])
-    earlier, latest = sliding_window_view(recent[:-1], window), recent[-window:]
-    # Only changes count, or else any two pauses would be copies of each other.
-    changes = np.flatnonzero(np.diff(latest)) + 1
-    repeated = (earlier[:, changes] == latest[changes]).sum(1).max()
-    return len(changes) >= _FEWEST_CHANGES and bool(repeated >= _LOOP_SHARE * len(changes))
+    def _is_loop(self, codes: list[int], window: int) -> bool:
+        """Returns True if the last `window` codes repeat with a period of at most half of that."""
+        recent = np.array(codes[-window - window // 2 :])
+        earlier, latest = sliding_window_view(recent[:-1], window), recent[-window:]
+        # Only changes count, or else any two pauses would be copies of each other.
+        changes, periods = np.flatnonzero(np.diff(latest)) + 1, np.arange(len(earlier), 0, -1)
+        repeated = (earlier[:, changes] == latest[changes]).sum(1)
+        # An inexact loop has enough once its repeats would fill the time allowed, and more than a second copy.
+        enough = _LOOP_SHARE * np.minimum(len(changes), np.maximum(self._window, 1.5 * periods))
+        return len(changes) >= _FEWEST_CHANGES and bool((repeated >= enough).any())

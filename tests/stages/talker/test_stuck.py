@@ -45,6 +45,13 @@ def test_a_loop_is_noticed_by_its_third_copy_although_some_codes_stray(period):
     assert kind == "loop" and (frame - 50) * 0.08 < max(8, 4 * period * 0.08, 13 * (period > 31))
 
 
+@pytest.mark.parametrize("period", [9, 25, 50])
+def test_a_loop_in_which_a_sixth_of_the_codes_stray_is_noticed_later(period):
+    looped = np.where(np.random.default_rng(3).random(400) < 1 / 6, speech(400, 2), np.resize(speech(period, 1), 400))
+    kind, frame = first_alarm(speech(50) + looped.tolist())
+    assert kind == "loop" and (frame - 50) * 0.08 < 15
+
+
 @pytest.mark.parametrize(
     "first_codes",
     [
@@ -52,9 +59,11 @@ def test_a_loop_is_noticed_by_its_third_copy_although_some_codes_stray(period):
         [code for seed in range(10) for code in speech(5, seed) + silence(37)],
         [code for seed in range(10) for code in speech(5, seed) + [1] * 37],
         speech(20) + speech(50, 1) * 2 + speech(50, 2),
+        speech(20) + speech(62, 1) * 2 + speech(150, 2),
+        speech(20) + silence(55) + speech(6, 1) * 3 + silence(55) + speech(20, 2),
         speech(20) + speech(6, 1) * 8 + speech(50, 2),
     ],
-    ids=["speech", "words between pauses of 3 s", "and of digital silence", "a sentence twice", "a word 8 times"],
+    ids=["speech", "pauses of 3 s", "digital silence", "said twice", "5 s said twice", "3 words", "a word 8 times"],
 )
 def test_pauses_and_repeats_that_end_raise_no_alarm(first_codes):
     assert first_alarm(first_codes) is None
