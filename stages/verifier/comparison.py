@@ -21,6 +21,9 @@ _MISHEARD_LENGTH = 3  # Its length may differ by a further letter for each that 
 _DIGIT_LETTERS = 6  # that a digit may stand for beyond its English name, in another language
 _PHONEMES = regex.compile(r"[\u0250-\u02ff]")
 _REASONS = 3
+# A listener writes "five to ten dollars" as $5 to $10, and "three dollars fifty" as $3.50. It leaves out fillers.
+_IMPLIED = frozenset({"dollar", "dollars", "pound", "pounds", "euro", "euros", "cents", "pence", "percent", "oclock"})
+_FILLERS = frozenset({"um", "umm", "uh", "er", "erm", "hm", "hmm", "mm"})
 
 
 class Comparison:
@@ -55,13 +58,15 @@ class Comparison:
         return Verdict(not reason, score, reason)
 
     def _judge(self, meant: list[str], said: list[str], *, at_end: bool) -> None:
+        if not meant and len(said) == 1 and said[0] in _IMPLIED:
+            return
         meant_letters, said_letters = letters(meant), letters(said)
         shorter, longer = sorted((len(meant_letters), len(said_letters)))
         unknown = sum(map(self._unknown_letters, meant + said)) if shorter else 0
         distance, gap = Levenshtein.distance(meant_letters, said_letters), longer - shorter
         wrong, excused = max(distance - unknown, 0), unknown + min(distance - gap, _MISHEARD_LENGTH)
         self._errors += wrong
-        if at_end and not said:
+        if at_end and not said and not _FILLERS.issuperset(meant):
             reason = f"cut off before {quote(meant)}"
         elif gap - excused <= self._max_letters and wrong <= _MISHEARD * self._max_letters:
             return

@@ -10,13 +10,13 @@ _TEENS = "ten eleven twelve thirteen fourteen fifteen sixteen seventeen eighteen
 _TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
 _VALUES = dict(zip(f"{_UNITS} {_TEENS} {_TENS}".split(), [*range(20), *range(20, 100, 10)], strict=True)) | {
     "oh": 0,
+    "nought": 0,
     "hundred": 100,
     "thousand": 10**3,
     "million": 10**6,
     "billion": 10**9,
     "trillion": 10**12,
 }
-_IMPLIED = ("cents", "pence")  # "three dollars fifty" is also written as $3.50
 # A zero is one letter, so that 1000000 is about as long as "one million".
 _DIGIT_LETTERS = str.maketrans(dict(zip("0123456789", _UNITS.split(), strict=True)) | {"0": "o"})
 _SYLLABLE = r"[\p{Han}\p{Hiragana}\p{Katakana}]"
@@ -34,6 +34,9 @@ class Spelling:
     def add(self, text: str) -> None:
         """Takes whole words, in which English numbers are spelled."""
         for word in _WORD.findall(_UNHEARD.sub("", unicodedata.normalize("NFKD", text.casefold()))):
+            if word == "half" and self.words[-2:] == ["and", "a"]:  # which is also written as .5
+                del self.words[-2:]
+                word = "five"
             self.words += self._take(word)
 
     def end(self) -> None:
@@ -45,7 +48,7 @@ class Spelling:
             if word == "and" and last and last >= 100:
                 return
             yield from self._digits()
-            if word not in _IMPLIED and (word != "point" or last is None):
+            if word != "point" or last is None:
                 yield word
         elif value >= 100:
             multiplier = sum(part for part in self._parts if part < value)

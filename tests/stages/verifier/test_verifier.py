@@ -57,6 +57,11 @@ def book(words):
         ("# The **café**\n\n- isn't [open](https://example.com/a?b=1)", "the cafe isn’t open"),
         ('<speak>Go <break time="1s"/><sub alias="north by west">NbW</sub>.</speak>', "Go north by west."),
         ("The WHO agrees.", "The World Health Organization agrees."),
+        ("It has two and a half million.", "It has 2.5 million."),
+        ("It is nought point five.", "It is 0.5."),
+        ("It rose from five to ten percent.", "It rose from 5% to 10%."),
+        ("It costs five to ten dollars.", "It costs $5 to $10."),
+        ("We meet at seven.", "We meet at 7:00."),
         ("A week-end e-mail.", "A weekend email."),
         ("", ""),
     ],
@@ -70,6 +75,8 @@ def test_what_differs_only_in_writing_has_the_full_score(stage, text, heard):
     [
         ("It is three dollars fifty.", "It is $3.50.", None),
         ("Ask Arafat about it today.", "Ask air effect about it today.", None),
+        ("It costs 50 cents a day.", "It costs fifty sense a day.", None),
+        ("That is quite right, hmm.", "That is quite right.", None),
         ("Nguyen", "Win.", None),
         ('<speak><phoneme ph="ʃəvˈɔːn">Siobhan</phoneme></speak>', "Shivon", None),
         ("Es sind einundzwanzig Grad.", "Es sind 21 Grad.", "de"),
@@ -94,6 +101,11 @@ def test_a_misheard_name_phonemes_and_figures_in_another_language_pass(stage, te
 def test_a_fault_is_rejected_and_quoted(stage, heard, reason):
     verdict = verify(stage, TEXT, heard)
     assert not verdict.passed and verdict.reason.startswith(reason) and verdict.score < 1
+
+
+def test_a_unit_that_is_missing_or_repeated_with_its_number_is_a_fault(stage):
+    assert verify(stage, "It costs $5 a day.", "It costs 5 a day.").reason == 'skipped "dollars"'
+    assert verify(stage, "It costs $5 a day.", "It costs $5, $5 a day.").reason.startswith("added")
 
 
 def test_a_skip_in_chinese_and_another_word_for_a_short_text_are_rejected(stage):
