@@ -75,7 +75,8 @@ class Listening:
         self._settings = Window(np.zeros(0), language, params.prompt, params.task, params.prefix, params.pad_seconds)
         self.job, self._whisper, self._kept = job, whisper, kept
         self.inlet = Inlet()
-        self.state: Step = Pause.WORKED  # what its steps last yielded
+        is_starved = hears_a_stage and job.inputs and not job.journal
+        self.state: Step = Pause.STARVED if is_starved else Pause.WORKED  # what its steps last yielded
         self.is_long = False
         self.is_suspect = False  # it was in a batch that raised, so it shares no more
         self._steps = self._of_input() if hears_a_stage else self._of_messages()

@@ -101,6 +101,13 @@ def test_speech_after_a_sample_that_is_not_a_number_is_heard(listener):
     assert len(pieces(job, "segments")) == 1
 
 
+def test_a_job_with_no_sound_yet_has_no_work_so_its_timeline_shows_a_wait_for_input(listener):
+    stage = listener(inputs=["audio"])
+    assert not stage.has_work(job := start(stage, inputs=["audio"]))
+    stage.end(job, "audio")
+    assert stage.has_work(job)
+
+
 def test_memory_does_not_grow_with_the_sound(listener, monkeypatch):
     stage = listener(inputs=["audio"])
     monkeypatch.setattr(cutter, "find_speech", lambda *_: [])
