@@ -1,6 +1,6 @@
 """Makes a row again, with another seed, while its result is cut, stuck or rejected."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
@@ -50,20 +50,20 @@ class Attempts:
     graph: Graph
     limit: int | None  # None without --attempts. A row then has one, and may end at a limit that its user set.
 
-    def make(self, fields: dict[str, Any], answer: Callable[[dict[str, Any]], Result]) -> tuple[Result, list[Attempt]]:
-        """Returns the last attempt's result, and every attempt. The result has failed unless its attempt passed."""
+    def make(
+        self, fields: dict[str, Any], answer: Callable[[dict[str, Any]], Result]
+    ) -> Iterator[tuple[Result, Attempt]]:
+        """Yields each attempt's result and record. The result has failed unless its attempt passed."""
         if self.limit and "seed" not in fields:
             fields = fields | {"seed": derive_seed(fields["id"], 1, _SEED_BITS)}
-        attempts: list[Attempt] = []
-        request, stage_seeds = fields, dict[str, int]()
-        while True:
+        for number in range(1, (self.limit or 1) + 1):
+            request, stage_seeds = self._reseeded(fields, number) if number > 1 else (fields, {})
             result = self._judged(answer(request))
             reason = RETRIED.get(result.error_code, Reason.ERROR) if result.error else Reason.PASSED
             score = result.verdict.score if result.verdict else None
-            attempts.append(Attempt(result.seed, reason, result.ended_by, score, result.error, stage_seeds))
-            if result.error_code not in RETRIED or len(attempts) == (self.limit or 1):
-                return result, attempts
-            request, stage_seeds = self._reseeded(fields, len(attempts) + 1)
+            yield result, Attempt(result.seed, reason, result.ended_by, score, result.error, stage_seeds)
+            if result.error_code not in RETRIED:
+                return
 
     def _judged(self, result: Result) -> Result:
         """Fails a result that reached a limit, or that has a verdict against it."""

@@ -86,7 +86,7 @@ class BatchRun:
             if total == 0:
                 return 0
             with (
-                contextlib.closing(TraceFile(arguments.trace or os.devnull)) as trace,
+                contextlib.closing(TraceFile(arguments.trace or os.devnull)) as self._trace,
                 ThreadPoolExecutor(arguments.concurrency) as pool,
                 Pipeline(graph, shows_progress(arguments), spill=folder.path) as pipeline,
                 tqdm(total=total, unit="request", disable=not arguments.input, mininterval=1, file=sys.stderr) as bar,
@@ -96,7 +96,6 @@ class BatchRun:
                 for row, result, attempts in self._results(pipeline, pool):
                     with bar.external_write_mode() if sys.stderr.isatty() else contextlib.nullcontext():
                         failures += not self._report(row, result, attempts)
-                    trace.add(result)
                     bar.update()
                 folder.forget_replaced()
                 return failures
@@ -295,7 +294,11 @@ class BatchRun:
             read_files(fields, self._input.parent if self._input else Path())
         except (RequestError, RecursionError) as error:
             return row, Result(id=row.fields["id"]).fail(RequestError(str(error))), []
-        return row, *self._attempts.make(fields, functools.partial(self._generate, pipeline, row))
+        attempts = []
+        for result, attempt in self._attempts.make(fields, functools.partial(self._generate, pipeline, row)):
+            self._trace.add(result)
+            attempts.append(attempt)
+        return row, result, attempts
 
     def _generate(self, pipeline: Pipeline, row: InputRow, fields: dict[str, Any]) -> Result:
         if self._transcribing:

@@ -97,7 +97,7 @@ def files(out="out"):
 def test_each_bad_ending_is_made_again_and_a_row_that_never_passes_keeps_its_audio_apart(cluster):
     texts = ["good", "length", "budget", "stuck", "once", "never", "bug"]
     write_rows(*({"id": text, "text": text, "seed": 1, "outputs": ["audio"]} for text in texts))
-    done = cli("run", "own.yaml", "--input", "in.jsonl", "--attempts", 3)
+    done = cli("run", "own.yaml", "--input", "in.jsonl", "--attempts", 3, "--trace", "trace.json")
     records = by_id()
     assert (done.returncode, Path("loads.txt").read_text()) == (1, "loaded\n")
     assert {id: reasons(record) for id, record in records.items()} == {
@@ -121,6 +121,8 @@ def test_each_bad_ending_is_made_again_and_a_row_that_never_passes_keeps_its_aud
         sound = soundfile.info(Path("out", record["audio"] or record["failed_audio"]))
         assert sound.frames == 100 + record["attempts"][-1]["seed"] % 1000
     assert f"in.jsonl:6: {rejection} (its audio is out/failed/never.wav)" in done.stderr
+    traced = [event["args"]["name"] for event in json.loads(Path("trace.json").read_text()) if "name" in event["args"]]
+    assert [traced.count(id) for id in texts] == [len(records[id]["attempts"]) for id in texts]
 
 
 @pytest.mark.slow
