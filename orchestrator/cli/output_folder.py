@@ -101,6 +101,8 @@ class OutputFolder:
         self.graphs: dict[str, dict[str, str]] = {}  # the distinct graphs that made the results
         self.audio_formats: set[str] = set()  # the formats of the stored results
         self.subtitle_formats: set[str] = set()  # "" stands for a result without subtitles
+        # Passages are numbered as the first release did. Later lines say so, since they may replace all of its own.
+        self.has_earlier_ids = False
         self._owned: set[int] = set()  # the hashes of the results' file names
         for _, record in self._records():
             self._note(record)
@@ -117,6 +119,7 @@ class OutputFolder:
             return
         graph = record.get("graph") and self.graphs.setdefault(json.dumps(record["graph"]), record["graph"])
         self.done[id_key(record["id"])] = Origin(record.get("request"), graph)
+        self.has_earlier_ids |= bool(record.get("earlier_ids") or (record.get("request") and not graph))
         audio, subtitles, transcript = (record.get(key) or "" for key in ("audio", "subtitles", "transcript"))
         if record.get("request") and audio:
             self.audio_formats.add(audio.rpartition(".")[2])

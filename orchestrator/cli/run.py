@@ -51,7 +51,7 @@ class BatchRun:
         self._input = None if arguments.input in (None, "-") else Path(arguments.input)
         self._is_single = arguments.text is not None or bool(arguments.audio or arguments.image or arguments.video)
         self._is_interactive = not self._is_single and not self._input and sys.stdin.isatty()
-        transcribes = self._capabilities.only_transcribes and self._capabilities.segments is not None
+        transcribes = self._capabilities.only_transcribes and self._capabilities.segments in graph.outputs
         self._transcribing = Transcribing(self._capabilities) if transcribes else None
         self._words = self._capabilities.words if arguments.subtitles else None
         self._check_flags()
@@ -166,8 +166,7 @@ class BatchRun:
     def _check_layout(self) -> None:
         """Makes sure that a Markdown file is cut into rows as it was for the stored results."""
         done = self._folder.done
-        is_first_release = any(origin.request and not origin.graph for origin in done.values())
-        self._layout = replace(self._layout, earlier_ids=is_first_release)
+        self._layout = replace(self._layout, earlier_ids=self._folder.has_earlier_ids)
         if self._layout.format or not (done and self._input and self._input.suffix.lower() in MARKDOWN_SUFFIXES):
             return
 
@@ -320,6 +319,7 @@ class BatchRun:
             {"line": row.line, "request": None if row.error else _digest(row.fields)} if row.line else {}
         )
         extra |= {"graph": self._provenance} if self._provenance else {}
+        extra |= {"earlier_ids": True} if row.is_plain and self._layout.earlier_ids else {}
         if attempts and (self._arguments.attempts or result.error_code in RETRIED):
             extra["attempts"] = attempts
         try:

@@ -1,4 +1,4 @@
-"""`run --resume` knows what a folder was made from. Release 45456bc wrote the folders in fixtures/stored_book."""
+"""`run --resume` knows what a folder was made from. Release 45456bc wrote the stored folders."""
 
 import shutil
 from contextlib import closing, nullcontext
@@ -112,6 +112,23 @@ def test_a_stored_folder_of_passages_resumes_with_its_ids(run, capsys):
     texts = [record["text"][:8] for record in sorted(results_in("out"), key=lambda record: f"{record['id']}.wav")]
     assert texts == ["THE CROS", "THE TIDE", "UNCONFIR", "1984. TH", "THE BOAT"]
     assert run("--input book.md --resume") == (0, [])
+
+
+def test_a_stored_folder_of_passages_keeps_its_ids_after_all_are_made_again(run):
+    shutil.copy(STORED / "book.md", ".")
+    shutil.copytree(STORED / "markdown", "out")
+    status, asked = run("--input book.md --redo-changed --voice john")
+    assert (status, len(asked)) == (0, 5)
+    assert run("--input book.md --resume --voice john") == (0, [])
+    run("--input book.md --redo-changed --voice amy")
+    assert [record["id"] for record in results_in("out")] == ["000001", "000002", "000002_001", "000003", "000004"]
+
+
+def test_a_stored_folder_of_a_lone_listener_resumes(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(TESTS / "fixtures/stored_listener", tmp_path / "job"))
+    monkeypatch.setattr("omni_orchestrate.cli.run.Pipeline", None)  # nothing is left to do
+    before, command = results_in("heard"), "run listen.yaml --input files.csv --out heard --resume"
+    assert (main(make_parser().parse_args(command.split())), results_in("heard")) == (0, before)
 
 
 def test_a_stored_folder_of_lines_resumes_as_text_alone(run):
