@@ -103,7 +103,8 @@ def test_speech_after_a_sample_that_is_not_a_number_is_heard(listener):
 
 def test_a_job_with_no_sound_yet_has_no_work_so_its_timeline_shows_a_wait_for_input(listener):
     stage = listener(inputs=["audio"])
-    assert not stage.has_work(job := start(stage, inputs=["audio"]))
+    job = start(stage, inputs=["audio"])
+    assert not stage.has_work(job)
     stage.end(job, "audio")
     assert stage.has_work(job)
 
