@@ -56,13 +56,15 @@ class SpeechDetector:
 
     def __init__(self, onset: int = 1) -> None:
         _network()  # so that the first word does not wait for it to load
-        self._onset, self._hidden = onset, _NEW_STATE
+        self._onset = onset
         self._context: Array = np.zeros(_CONTEXT, np.float32)
         self._skipped: deque[Array] = deque(maxlen=_CATCH_UP)
         self.reset()
 
     def reset(self) -> None:
+        """Starts afresh after a turn. A network that keeps its state over many turns misses short words."""
         self.state, self.frames = VadState.QUIET, 0  # for so many frames
+        self._hidden = _NEW_STATE
 
     def skip(self, frame: Array) -> None:
         """Takes a frame that is known to be quiet, without running the network."""

@@ -6,6 +6,7 @@ import re
 
 import numpy as np
 import pytest
+from scipy.signal import resample_poly
 from support.questions import RATE, silence, spoken
 
 from omni_orchestrate import RequestError
@@ -93,6 +94,14 @@ def test_with_no_detection_sound_past_the_limit_is_refused_and_none_is_lost():
         return len(turns.commit().samples) / 16_000
 
     assert asyncio.run(run()) == pytest.approx(1.5, abs=0.005)
+
+
+def test_a_quiet_word_is_a_turn_late_in_a_call_as_it_is_at_the_start():
+    words = [spoken(word) for word in ("one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "no")]
+    # A faint caller, on a telephone line that sends pure silence between the words.
+    turns = [np.r_[resample_poly(resample_poly(word, 1, 3), 3, 1) * 0.03, silence(1.5)] for word in words]
+    assert [len(times(marks([turn]), "ended")) for turn in turns] == [1] * 10
+    assert len(times(marks(turns * 2), "ended")) == 20
 
 
 def test_skipping_the_silence_between_words_hardly_changes_what_the_detector_finds():
