@@ -1,4 +1,4 @@
-"""What release 57e36a9 made public stays.
+"""What release 45456bc made public stays.
 
 A surface is a set of facts about each public thing, such as "argument 1 is request". The stored one came from running
 these functions on that release. Facts may be added but not lost, except that a requirement may be lost but not added.
@@ -11,7 +11,7 @@ import inspect
 import pkgutil
 import tomllib
 from collections import defaultdict
-from functools import reduce
+from functools import cached_property, reduce
 from operator import getitem
 from pathlib import Path
 
@@ -27,22 +27,25 @@ from omni_orchestrate import Pipeline, StageError, stages
 from omni_orchestrate.cli.arguments import make_parser
 from omni_orchestrate.graph.graph import Graph
 from omni_orchestrate.graph.registry import ENTRY_POINTS, find_stage
-from omni_orchestrate.graph.schema import Limits, ServeOptions, StageConfig
+from omni_orchestrate.graph.schema import ConversationOptions, Limits, ServeOptions, StageConfig
+from omni_orchestrate.stages import kit
 
 STORED = Path(__file__).parent / "fixtures/stored_v1"
 EVERY_ROUTE = STORED / "graphs/every_route.yaml"
 PYPROJECT = Path(__file__).parents[1] / "pyproject.toml"
 BUILT_IN_STAGES = ["thinker", "talker", "codec", "listener", "pooler", "piper_talker", "piper_codec"]
+BUILT_IN_STAGES += ["speakable", "aligner"]
 PROTOCOLS = {"__enter__", "__exit__", "__iter__", "__next__", "__aenter__", "__aexit__", "__aiter__", "__anext__"}
 WORKERS_FIELDS = {"playback", "outbox", "batch"}  # of `Job`, and not for a stage to use
 # Each has its upgrade step in CHANGELOG.md.
 CHANGED = {"pooler params.truncate": {"defaults to True": "defaults to False"}}
+RENAMED = {"Weights.rounded": "Weights.quantized"}
 
 
 def breaks(stored, today):
     found = []
     for thing, facts in stored.items():
-        if thing not in today:
+        if (thing := RENAMED.get(thing, thing)) not in today:
             found.append(f"{thing} is gone")
             continue
         facts = [CHANGED.get(thing, {}).get(fact, fact) for fact in facts]
@@ -62,6 +65,8 @@ def assert_kept(part, today):
 def show(value):
     if isinstance(value, frozenset):
         return repr(sorted(value))
+    if inspect.isfunction(value):
+        return "a function"
     return value.__name__ if isinstance(value, type) else repr(value)
 
 
@@ -101,6 +106,7 @@ def class_surface(name, kind):
         facts += [f"is caught as {base.__name__}" for base in kind.__mro__[1:-2]]
     fields = field_names(kind)
     facts += [f"has {field}" for field in fields if field not in WORKERS_FIELDS]
+    facts += [f"requires a subclass to define {member}" for member in sorted(vars(kind).get("__abstractmethods__", ()))]
     surface = {name: facts}
     modules = ("omni_orchestrate", "contextlib", "collections.abc")  # the last two lend `__enter__` and `__iter__`
     ours = [base for base in kind.__mro__ if base.__module__.startswith(modules)]
@@ -108,23 +114,27 @@ def class_surface(name, kind):
         if member.startswith("_") and member not in PROTOCOLS:
             continue
         value = getattr(kind, member)
-        if inspect.isroutine(value):
+        if isinstance(value, property | cached_property):
+            facts.append(f"has {member}")
+        elif inspect.isroutine(value):
             bound = ["is a class method"] if inspect.ismethod(value) else []
             surface[f"{name}.{member}"] = [*bound, *signature_facts(value)]
         else:
-            facts.append(f"has {member}" if isinstance(value, property) else f"{member} defaults to {show(value)}")
+            facts.append(f"{member} defaults to {show(value)}")
     return surface
 
 
 def python_surface():
     surface = {}
-    for module in (omni_orchestrate, stages):
+    for module in (omni_orchestrate, stages, kit):
         surface[module.__name__] = [f"exports {name}" for name in module.__all__]
         for name in module.__all__:
-            value = getattr(module, name)
-            surface |= class_surface(name, value) if inspect.isclass(value) else {name: list(signature_facts(value))}
-    # Only a pipeline makes these, so their constructors are internal.
-    for name in ("Stream", "AsyncStream"):
+            if inspect.isclass(value := getattr(module, name)):
+                surface |= class_surface(name, value)
+            elif inspect.isfunction(value):  # and not a type's alias
+                surface[name] = list(signature_facts(value))
+    # Only a pipeline or a stage makes these, so their constructors are internal.
+    for name in ("Stream", "AsyncStream", "Response", "ConversationEvent", "Weights", "Reference"):
         surface[name] = [fact for fact in surface[name] if fact.startswith("has ")]
     return surface
 
@@ -169,7 +179,8 @@ def command_surface():
 
 
 def test_commands_and_flags_stay(monkeypatch):
-    monkeypatch.setenv("OMNI_ORCHESTRATE_API_KEY", "$OMNI_ORCHESTRATE_API_KEY")
+    for variable in ("OMNI_ORCHESTRATE_API_KEY", "OMNI_ORCHESTRATE_ADMIN_KEY"):
+        monkeypatch.setenv(variable, f"${variable}")
     assert_kept("commands", command_surface())
 
 
@@ -216,7 +227,7 @@ def settings_surface(name, kind):
 
 def graph_surface():
     surface = settings_surface("limits", Limits) | settings_surface("serve", ServeOptions)
-    surface |= settings_surface("stage", StageConfig)
+    surface |= settings_surface("stage", StageConfig) | settings_surface("conversation", ConversationOptions)
     for uses in BUILT_IN_STAGES:
         kind = find_stage(uses, Path())
         # In order, since a list of `inputs` fills the free ports from the first.
@@ -241,7 +252,7 @@ def test_graph_keys_built_in_stages_and_shipped_graphs_stay():
 
 @pytest.fixture(scope="module")
 def server(cluster, tmp_path_factory):
-    with Server(tmp_path_factory.mktemp("server"), EVERY_ROUTE) as server:
+    with Server(tmp_path_factory.mktemp("server"), EVERY_ROUTE, "--admin-key", "an-admin-key") as server:
         yield server
 
 

@@ -1,4 +1,7 @@
-"""What users have stored must open in every later release. Release 57e36a9 wrote or read every one of these files."""
+"""What users have stored must open in every later release.
+
+Release 45456bc wrote the stored voice. Release 57e36a9 wrote or read every other one of these files.
+"""
 
 import json
 import shutil
@@ -9,6 +12,7 @@ import pytest
 import yaml
 from support.running import TOYS, cli, results_in
 
+from omni_orchestrate import VoiceFolder
 from omni_orchestrate.graph.graph import Graph
 
 STORED = Path(__file__).parent / "fixtures/stored_v1"
@@ -106,6 +110,15 @@ def test_a_killed_job_resumes_and_keeps_what_was_finished(cluster, tmp_path, mom
     assert {path.name for path in out.iterdir()} == {"results.jsonl", *(result["audio"] for result in results)}
     for sound in stored.glob("[!.]*.wav"):
         assert (out / sound.name).read_bytes() == sound.read_bytes()
+
+
+def test_a_stored_voice_is_found_by_its_name_with_its_clip_and_details():
+    folder = VoiceFolder(STORED / "voices")
+    (voice,) = folder.voices()
+    assert (voice.name, voice.text, voice.description, voice.consent) == ("Änn / B", "A hum.", "Low", "On file")
+    (file,) = (STORED / "voices").iterdir()
+    clip = file.read_bytes().partition(b"\n")[2]
+    assert clip.startswith(b"RIFF") and folder.reference("äNN / b") == {"audio": clip, "text": "A hum."}
 
 
 def test_bench_writes_every_stored_key_with_the_same_type(cluster, tmp_path):

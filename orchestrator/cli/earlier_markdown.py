@@ -1,4 +1,4 @@
-"""The passages that a Markdown document had for the first release, whose output folders record no graph.
+"""The passages that a Markdown document had for release 45456bc, whose output folders record no graph.
 
 That release numbered other passages, and dropped words from some. A resumed run needs both to know what is done.
 """

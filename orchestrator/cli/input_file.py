@@ -36,7 +36,7 @@ class InputRow:
     fields: dict[str, Any] = field(default_factory=dict)
     error: str | None = None
     is_plain: bool = False  # its text has been parsed, so nothing in it is markup
-    earlier_text: str | None = None  # of a passage, as the first release read it
+    earlier_text: str | None = None  # of a passage, as release 45456bc read it
 
     def request(self, graph: Graph) -> dict[str, Any]:
         """Returns the row's fields, with the params that keep the graph from parsing plain text as markup."""
@@ -64,7 +64,7 @@ class Layout:
     header_line: int | None = None
     quotes: str | None = None
     ignored_columns: tuple[str, ...] = ()
-    earlier_ids: bool = False  # number a document's passages as the first release did, to resume a folder of its
+    earlier_ids: bool = False  # number a document's passages as release 45456bc did, to resume a folder of its
     transcribes: bool = False  # a table may then have a `prompt` column
 
     @classmethod

@@ -60,7 +60,7 @@ class Origin(NamedTuple):
     """What a result was made from."""
 
     request: str | None  # a digest of the row's fields. A request from the command line has none.
-    graph: dict[str, str] | None  # as `provenance` gives it. The first release recorded none.
+    graph: dict[str, str] | None  # as `provenance` gives it. Release 45456bc recorded none.
 
     @classmethod
     def of(cls, record: dict[str, Any]) -> "Origin":
@@ -101,7 +101,7 @@ class OutputFolder:
         self.graphs: dict[str, dict[str, str]] = {}  # the distinct graphs that made the results
         self.audio_formats: set[str] = set()  # the formats of the stored results
         self.subtitle_formats: set[str] = set()  # "" stands for a result without subtitles
-        # Passages are numbered as the first release did. Later lines say so, since they may replace all of its own.
+        # Passages are numbered as release 45456bc did. Later lines say so, since they may replace all of its own.
         self.has_earlier_ids = False
         self._owned: set[int] = set()  # the hashes of the results' file names
         for _, record in self._records():

@@ -351,7 +351,7 @@ class BatchRun:
 
 
 def _digests(row: InputRow) -> list[str]:
-    """Returns the row's digest, and its digest in the first release if that read the row differently."""
+    """Returns the row's digest, and its digest in release 45456bc if that read the row differently."""
     earlier = [row.fields | {"text": row.earlier_text}] if row.earlier_text else []
     return [_digest(fields) for fields in (row.fields, *earlier)]
 
