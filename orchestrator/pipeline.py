@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from functools import partial
@@ -107,9 +107,10 @@ class GraphHandle:
     def astream(self, request: RequestLike, *, playback_speed: float | None = 1) -> AsyncStream:
         return AsyncStream(*self._open(request, playback_speed, on_this_loop=True))
 
-    def hold(self, stages: Iterable[str]) -> Hold:
+    def hold(self, stages: Container[str]) -> Hold:
         """Load those of the stages that are on demand, and keep them loaded until the hold is released. Internal."""
-        return Hold(self._driver, [self._names[stage] for stage in stages if self._graph.nodes[stage].on_demand])
+        on_demand = [name for name, node in self._graph.nodes.items() if name in stages and node.on_demand]
+        return Hold(self._driver, [self._names[stage] for stage in on_demand])
 
     async def load(self, stages: Iterable[str]) -> None:
         """Waits until the stages are ready. Raises `StageError` if one of them has been given up. Internal."""

@@ -14,6 +14,7 @@ import numpy as np
 from ..audio.encoding import wav_file
 from ..driver.load_wait import waiting_for
 from ..errors import OverloadedError, PipelineError
+from ..graph.capabilities import TRANSCRIPTIONS
 from ..graph.schema import NO_AGENT, SAID_CHARACTERS
 from ..graph.tools import Call, Ending
 from ..pipeline import GraphHandle
@@ -88,7 +89,8 @@ class Conversation:
         self._timer: asyncio.TimerHandle | None = None
         # The settings come first, since a call that goes on may owe an answer.
         opening = self._machine.on_settings(self._checked_settings(settings)) + self._machine.on_open(history)
-        self._hold = pipeline.hold(self._graph.graph.nodes)  # so that no stage on demand is unloaded in a pause
+        stages = self._graph.stages_for(None if self._machine.settings.answers else TRANSCRIPTIONS)
+        self._hold = pipeline.hold(stages)  # so that no stage on demand is unloaded in a pause
         if self._hold.is_loading:
             self._machine.loaded_at = math.inf
             self._start(self._hold, self._wait_for_load())

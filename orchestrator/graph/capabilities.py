@@ -178,7 +178,7 @@ class Capabilities:
         return [route for route in possible if route in named]
 
     def stages_for(self, route: str | None) -> set[str]:
-        """Returns the stages that a request on the route may need."""
+        """Returns the stages that a request on the route may need. With None, it returns all."""
         graph = self.graph
         if route in SPEECH_ROUTES and self.reading and self.reading.enter_at:
             remaining = {edge.source for edge in enter(graph, self.reading.enter_at)}

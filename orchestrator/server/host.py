@@ -18,7 +18,7 @@ from .service import Service
 from .telemetry import Telemetry
 from .trace import TraceFile
 
-Suits = Callable[[ServedModel], object]
+Suits = Callable[[ServedModel], bool | tuple[bool, ...]]  # of several wishes, the first counts most
 
 
 class Host:
@@ -79,8 +79,7 @@ class Host:
         One that `suits` the request comes before one that does not. If none serves the route, it is the first of all.
         """
         serving = self._serving(route)
-        suitable = [service for service in serving if suits(service.model)]
-        return self.named(name) or (suitable or serving or self.services)[0]
+        return self.named(name) or max(serving, key=lambda service: suits(service.model), default=self.services[0])
 
     async def choose(self, route: str, name: object = None, suits: Suits = bool) -> Service:
         """Returns what `find` does, once it has loaded. Raises if it failed to, or does not serve the route."""

@@ -51,6 +51,20 @@ class ServedModel(Capabilities):
         self.name, self.created = name, int(time.time())
         self._aliases = {alias.casefold(): voice for alias, voice in graph.serve.voices.items()}
 
+    @property
+    def surely_takes_sound(self) -> bool:
+        """`takes_sound` gives a stage that has never loaded the benefit of the doubt. This does not."""
+        readers = [stage for stage in self.graph.nodes if stage != self.listener and not self.graph.inputs_of(stage)]
+        return self.takes_sound and not self.never_loaded(readers)
+
+    @property
+    def surely_takes_tools(self) -> bool:
+        return self.takes_tools and not self.never_loaded(filter(None, [self.thinker]))
+
+    @property
+    def takes_calls(self) -> bool:
+        return REALTIME in self.routes and self.answers and (self.surely_takes_sound or self.transcript is not None)
+
     def why_no_routes(self) -> str:
         if self.audio:
             return (

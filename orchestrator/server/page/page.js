@@ -104,7 +104,7 @@ function toggleCall() {
 // Following the server
 
 function adopt(served) {
-  const another = model && (served.id !== model.id || served.takes_sound !== model.takes_sound);
+  const another = model && (served.id !== model.id || (model.takes_sound && !served.takes_sound));
   model = served;
   const kind = Object.keys(ROUTES).find((kind) => model.routes.includes(ROUTES[kind].path));
   route = ROUTES[kind];

@@ -18,7 +18,7 @@ from ...stages.inputs.messages import call_field, media_in, read_turns
 from ..api_errors import ApiError
 from ..bodies import BodyRoute
 from ..caller import new_id, request_id
-from ..host import HostParam
+from ..host import HostParam, Suits
 from ..model import check_rate
 from ..response import JSON, SSE, GraphResponse, Pieces, event, media_types
 from ..schemas import ChatBody, ChatMessage, voice_name
@@ -31,7 +31,7 @@ router = APIRouter(route_class=BodyRoute)
 @router.post(CHAT, responses=media_types(JSON, SSE))
 async def create_chat_completion(host: HostParam, body: ChatBody) -> GraphResponse:
     speaks = "audio" in body.modalities
-    service = await host.choose(CHAT, body.model, lambda model: model.answers and (model.audio or not speaks))
+    service = await host.choose(CHAT, body.model, suits_chat(body))
     model = service.model
     if name := body.unsupported():
         raise ApiError(f"`{name}` is not supported. Leave it out.", name, code="unsupported_parameter")
@@ -79,6 +79,13 @@ async def create_chat_completion(host: HostParam, body: ChatBody) -> GraphRespon
     if body.stream:
         return GraphResponse(service, id, completion.streamed(body.stream_options.include_usage), SSE)
     return GraphResponse(service, id, completion.whole(), JSON)
+
+
+def suits_chat(body: ChatBody) -> Suits:
+    """Returns the test of whether a graph suits the chat: it answers, hears its sounds, and speaks if it must."""
+    parts = (part for message in body.messages if isinstance(message.content, list) for part in message.content)
+    hears, speaks = any(part.input_audio for part in parts), "audio" in body.modalities
+    return lambda model: (model.answers, hears and model.surely_takes_sound, speaks and bool(model.audio))
 
 
 def _messages(service: Service, given: list[ChatMessage]) -> list[dict[str, Any]]:

@@ -31,7 +31,9 @@ _DEFAULTS = SecretBody()
 
 def suits_session(type: object) -> Suits:
     """Returns the test of whether a graph suits a Realtime session of that type."""
-    return lambda model: model.transcript if type == "transcription" else model.answers
+    if type == "transcription":
+        return lambda model: model.transcript is not None
+    return lambda model: (model.answers, model.takes_calls, bool(model.audio))
 
 
 @router.post(f"{REALTIME}/client_secrets")

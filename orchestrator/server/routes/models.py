@@ -4,7 +4,7 @@ from typing import Any
 
 from fastapi import APIRouter
 
-from ...graph.capabilities import CHAT, REALTIME, SPEECH
+from ...graph.capabilities import CHAT, SPEECH
 from ..host import HostParam
 
 router = APIRouter()
@@ -20,6 +20,7 @@ async def get_model(host: HostParam, name: str) -> dict[str, Any]:
     """A name that no graph has stands for the first."""
     model = (host.named(name) or host.services[0]).model
     chats = CHAT in model.routes and model.answers
+    may_clone = model.takes_reference or bool(model.never_loaded(model.speakers))
     return {
         "id": model.name,
         "object": "model",
@@ -28,16 +29,16 @@ async def get_model(host: HostParam, name: str) -> dict[str, Any]:
         "routes": model.routes,
         "voices": model.voices,
         "takes_messages": model.takes_messages,
-        "takes_sound": model.takes_sound,
-        "takes_calls": REALTIME in model.routes and model.answers and model.takes_speech,
-        "takes_tools": model.takes_tools,
+        "takes_sound": model.surely_takes_sound,
+        "takes_calls": model.takes_calls,
+        "takes_tools": model.surely_takes_tools,
         "takes_reference": model.takes_reference,
-        "stores_voices": model.takes_reference and model.graph.voice_folder is not None,
+        "stores_voices": may_clone and model.graph.voice_folder is not None,
         "speaks": bool(model.audio),
         "word_timestamps": bool(model.words),
         "extra_outputs": model.other_texts,
         # Open WebUI reads this. Without it, it offers its own tools in every chat, and every graph as a chat model.
-        "info": {"meta": {"hidden": not chats, "capabilities": {"builtin_tools": model.takes_tools}}},
+        "info": {"meta": {"hidden": not chats, "capabilities": {"builtin_tools": model.surely_takes_tools}}},
     }
 
 

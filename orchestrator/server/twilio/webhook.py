@@ -43,7 +43,7 @@ def twilio_routes(host: Host, account: Account) -> APIRouter:
 
     @router.post(VOICE)
     async def voice(request: Request) -> Response:
-        service = host.find(REALTIME, name := request.query_params.get("model"), _takes_calls)
+        service = host.find(REALTIME, name := request.query_params.get("model"), _suits)
         try:
             check(service, name, request, form := await _read_form(request))
             twiml = await _next_verbs(service, name, request, dict(form))
@@ -85,7 +85,7 @@ def twilio_routes(host: Host, account: Account) -> APIRouter:
     @router.websocket(STREAM)
     @router.websocket(STREAM + "/{model:path}")
     async def stream(socket: WebSocket) -> None:
-        service = host.find(REALTIME, name := socket.path_params.get("model"), _takes_calls)
+        service = host.find(REALTIME, name := socket.path_params.get("model"), _suits)
 
         async def open(_: str) -> TwilioSession:
             try:
@@ -103,6 +103,11 @@ def twilio_routes(host: Host, account: Account) -> APIRouter:
 
 def _takes_calls(model: ServedModel) -> bool:
     return bool(model.takes_speech and model.answers and model.audio)
+
+
+def _suits(model: ServedModel) -> tuple[bool, bool]:
+    """Prefers a graph that is known to listen to one whose thinker has never loaded."""
+    return _takes_calls(model), model.takes_calls
 
 
 async def _read_form(request: Request) -> list[tuple[str, str]]:

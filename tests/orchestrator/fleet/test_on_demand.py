@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -17,6 +18,7 @@ from omni_orchestrate.cluster.placement import Machine, check_fit, place
 from omni_orchestrate.driver.load_wait import load_wait
 from omni_orchestrate.errors import ScalingConflict
 from omni_orchestrate.fleet.replica import State
+from omni_orchestrate.graph.capabilities import Capabilities
 from omni_orchestrate.graph.graph import Graph
 
 ON_DEMAND = {"replicas": {"min": 0}}
@@ -281,3 +283,19 @@ def test_loads_that_hang_hold_up_neither_their_requests_nor_the_other_graphs_for
         until(lambda: speak("lazy").status_code == 200)  # a busy machine may need more than one try
         until(lambda: unload().status_code == 200)
         assert "lazy" not in server.replicas() and "Traceback" not in server.log
+
+
+def test_a_conversation_that_only_transcribes_holds_only_the_listener():
+    async def held(**settings):
+        asked = []
+
+        def hold(stages):
+            asked.extend(stages)
+            return SimpleNamespace(is_loading=False, release=list)
+
+        pipeline = SimpleNamespace(capabilities=Capabilities(Graph.load("voice_agent")), hold=hold)
+        async with Conversation(pipeline, **settings):
+            return set(asked)
+
+    assert asyncio.run(held(answers=False)) == {"listener"}
+    assert asyncio.run(held()) == {"listener", "thinker", "talker", "codec"}

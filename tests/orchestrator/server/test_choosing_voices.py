@@ -1,4 +1,4 @@
-"""The graph that a voice or a clip chooses does not depend on which talkers have been loaded before."""
+"""Which graph a request with no known `model` gets, and what is said of each, before and after its stages load."""
 
 import asyncio
 from types import SimpleNamespace
@@ -7,10 +7,14 @@ import pytest
 from msgspec.structs import replace
 
 from omni_orchestrate import StageError
-from omni_orchestrate.graph.capabilities import SPEECH
+from omni_orchestrate.graph.capabilities import CHAT, REALTIME, SPEECH
 from omni_orchestrate.graph.graph import Graph
 from omni_orchestrate.server.host import Host
 from omni_orchestrate.server.model import ServedModel
+from omni_orchestrate.server.routes.chat import suits_chat
+from omni_orchestrate.server.routes.client_secrets import suits_session
+from omni_orchestrate.server.routes.models import get_model
+from omni_orchestrate.server.schemas import ChatBody
 from omni_orchestrate.transport.messages import NOT_LOADED
 
 REPORTS = {
@@ -55,3 +59,32 @@ def test_talkers_on_demand_are_loaded_until_one_suits(name, voice, clones, chose
     for _ in range(2):
         assert asyncio.run(host.choose_speaker(SPEECH, name, voice, clones=clones)).model.name == chosen
     assert loads == set(loaded)
+
+
+def host_of(names, report):
+    host = Host([ServedModel(Graph.load(name), name) for name in names])
+    for service in host.services:
+        service.model.loaded = dict.fromkeys(service.model.graph.nodes, replace(NOT_LOADED))
+        service.model.loaded |= {"thinker": report} if service.model.answers else {}
+    return host
+
+
+@pytest.mark.parametrize("report", [NOT_LOADED, replace(NOT_LOADED, takes_sound=False)])
+def test_a_call_and_a_chat_with_a_sound_go_to_the_first_graph_that_listens_and_answers(report):
+    host = host_of(["transcribe", "voice_chat", "voice_agent", "speech_to_speech"], report)
+
+    def chatting(part):
+        body = ChatBody(messages=[{"role": "user", "content": [part]}])
+        return host.find(CHAT, "gpt-4o", suits_chat(body)).model.name
+
+    assert host.find(REALTIME, "gpt-realtime", suits_session(None)).model.name == "voice_agent"
+    assert host.find(REALTIME, "gpt-realtime", suits_session("transcription")).model.name == "transcribe"
+    assert chatting({"type": "input_audio", "input_audio": {"data": "UklGRg==", "format": "wav"}}) == "voice_agent"
+    assert chatting({"type": "text", "text": "Hi"}) == "voice_chat"
+
+
+@pytest.mark.parametrize(("report", "is_promised"), [(NOT_LOADED, False), (replace(NOT_LOADED), True)])
+def test_the_list_of_models_promises_no_tools_or_sounds_before_the_thinker_has_loaded(report, is_promised):
+    listed = asyncio.run(get_model(host_of(["voice_chat"], report), "voice_chat"))
+    promises = [listed[key] for key in ("takes_tools", "takes_sound", "takes_calls")]
+    assert [*promises, listed["info"]["meta"]["capabilities"]["builtin_tools"]] == [is_promised] * 4
