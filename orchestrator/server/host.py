@@ -14,7 +14,7 @@ from ..pipeline import Pipeline
 from ..results import Replica
 from .metrics import Metrics
 from .model import OPENAI_VOICES, ServedModel
-from .service import Service
+from .service import FirstLoad, Service
 from .telemetry import Telemetry
 from .trace import TraceFile
 
@@ -90,19 +90,21 @@ class Host:
 
     async def choose_speaker(self, route: str, name: object, voice: str | None, *, clones: bool = False) -> Service:
         """Chooses by the voice or the clip. Talkers that have not yet told theirs are loaded, until one suits."""
-
-        def suits(model: ServedModel) -> bool:
-            return model.takes_reference if clones else model.takes_voice(voice)
-
         serving = self._serving(route)
         suits_all = not clones and (voice is None or voice.casefold() in OPENAI_VOICES)
-        if len(serving) > 1 and not suits_all and not self.named(name):
-            for service in serving:
-                with contextlib.suppress(StageError):  # a later graph may have the voice
-                    await service.describe(service.model.speakers)
-                    if suits(service.model):
-                        return await self.choose(route, service.model.name)
-        return await self.choose(route, name, suits)
+        if suits_all or len(serving) < 2 or self.named(name):
+            return await self.choose(route, name)
+        for service in serving:
+            with contextlib.suppress(StageError):  # a later graph may have the voice
+                await self.learn_voices(service)
+            if service.model.takes_reference if clones else service.model.has_voice(str(voice)):
+                return await self.choose(route, service.model.name)
+        return await self.choose(route, name, lambda model: not clones and model.knows_no_voice)
+
+    async def learn_voices(self, service: Service) -> None:
+        """Waits until the graph's talkers have told their voices, unless its first load seems to hang."""
+        if self.awaits_loads or service.first_load is not FirstLoad.PENDING:
+            await service.describe(service.model.speakers)
 
     async def settle(self) -> None:
         await asyncio.gather(*(service.settle() for service in self.services))

@@ -100,12 +100,15 @@ class ServedModel(Capabilities):
         own = {voice.casefold(): voice for voice in self.voices}
         return (own | self._aliases).get((asked or "").casefold())
 
-    def takes_voice(self, asked: str | None) -> bool:
-        try:
-            self.voice(asked, "voice")
-        except ApiError:
-            return False
-        return True
+    def has_voice(self, asked: str) -> bool:
+        """True if it is one of the graph's voices, or a mix of them."""
+        parts = set(re.split(r" *[+,] *", re.sub(r" *\([^()]*\)", "", asked[:4096])))
+        return bool(self.own_voice(asked)) or all(map(self.own_voice, parts))
+
+    @property
+    def knows_no_voice(self) -> bool:
+        """True if only its stages can refuse a voice, since they name none or have never loaded."""
+        return bool(self.never_loaded(self.speakers)) or not (self.voices or self.takes_reference)
 
     def voice(self, asked: str | None, param: str) -> str | None:
         """Returns `own_voice`, but raises `ApiError` for an unknown voice that is not one of OpenAI's."""
@@ -117,8 +120,7 @@ class ServedModel(Capabilities):
             return asked
         if asked.casefold() in OPENAI_VOICES:
             return None
-        is_mix = all(map(self.own_voice, set(re.split(r" *[+,] *", re.sub(r" *\([^()]*\)", "", asked[:4096])))))
-        if is_mix or not (self.voices or self.takes_reference):  # then it is for the stage to refuse
+        if self.has_voice(asked) or self.knows_no_voice:
             return asked
         stored = f" GET {VOICES} lists the stored ones." if self.graph.voice_folder else ""
         names = ", ".join(dict.fromkeys([*self.voices[:_LISTED_VOICES], *self._aliases, *OPENAI_VOICES]))

@@ -13,7 +13,7 @@ import { finishRecording, readSound, record } from "./sounds.js";
 import { showTimeline } from "./timeline.js";
 import { Turn, clearTurns, stopTurns } from "./turns.js";
 import { byId, chooseModel, showStages, showText } from "./view.js";
-import { adoptVoices, chosenVoice, refreshVoices } from "./voices.js";
+import { adoptVoices, chosenVoice, refreshVoices, unanswered } from "./voices.js";
 
 const PROBE_EVERY = 1000; // milliseconds
 const VOICES_EVERY = 5; // probes
@@ -128,7 +128,7 @@ async function refresh() {
   const served = models && chooseModel(models, stages.graphs);
   showStages(stages);
   if (served && JSON.stringify(served) !== JSON.stringify(model)) adopt(served);
-  else if (served && number % VOICES_EVERY === 0 && !document.hidden) refreshVoices();
+  else if (served && number % VOICES_EVERY === 0 && !document.hidden && !unanswered) refreshVoices();
   if (state === "up" && serverState !== "up") dismissOutage();
   serverState = state;
   const own = {

@@ -8,6 +8,7 @@ import { add, byId, showSnippet } from "./view.js";
 const menu = byId("voice");
 let model, route;
 let lookups = 0;
+export let unanswered = 0; // lookups. One waits while a talker on demand loads.
 let shown; // the server's names as JSON, while the menu has just those
 
 export const voicesPath = (rest = "") => forModel(`/v1/audio/voices${rest}`, model);
@@ -25,7 +26,9 @@ export function adoptVoices(served, kind) {
 export async function refreshVoices() {
   const number = ++lookups;
   if (!model?.stores_voices) return;
+  unanswered++;
   const listed = await request(voicesPath()).then(json).catch(() => null); // the status line reports an outage
+  unanswered--;
   if (!listed || number !== lookups) return;
   const before = chosenVoice();
   show(listed.voices.map(({ id }) => id), listed.uploaded_voices.map(({ id }) => id));

@@ -86,8 +86,7 @@ async def delete_voice(host: HostParam, name: str, model: str | None = None) -> 
 async def _candidates(host: Host, name: str | None) -> list[Service]:
     """Returns the graph of that name, or else all, with their voices known. Of several, some may have failed."""
     services = [named] if (named := host.named(name)) else host.services
-    loads = (service.describe(service.model.speakers) for service in services)
-    await asyncio.gather(*loads, return_exceptions=len(services) > 1)
+    await asyncio.gather(*map(host.learn_voices, services), return_exceptions=len(services) > 1)
     return services
 
 

@@ -278,6 +278,7 @@ def test_loads_that_hang_hold_up_neither_their_requests_nor_the_other_graphs_for
             200,
             {"sound": "ready", "stuck": "loading", "lazy": "ready"},
         )
+        assert server.http.get("/v1/audio/voices?model=stuck").json() == {"voices": []}
         flag.touch()
         assert speak("stuck").status_code == 200
         until(lambda: speak("lazy").status_code == 200)  # a busy machine may need more than one try

@@ -20,6 +20,7 @@ from omni_orchestrate.transport.messages import NOT_LOADED
 REPORTS = {
     "first": {"voices": ["ada"]},
     "broken": None,
+    "nameless": {},  # it would take any voice
     "third": {"voices": ["bo"]},
     "cloner": {"takes_reference": True},
 }
@@ -47,7 +48,9 @@ class OnDemand:
         ("tts-1", None, False, "first", []),
         ("third", "ada", False, "third", []),
         ("tts-1", "ada", False, "first", ["first"]),
-        ("tts-1", "BO", False, "third", ["first", "broken", "third"]),
+        ("tts-1", "BO", False, "third", ["first", "broken", "nameless", "third"]),
+        ("tts-1", "bo(2)+bo", False, "third", ["first", "broken", "nameless", "third"]),
+        ("tts-1", "nobody", False, "broken", REPORTS),  # it may be one of that graph's
         ("tts-1", "alloy", True, "cloner", REPORTS),
     ],
 )
