@@ -57,7 +57,7 @@ def parses(arguments):
         return command_line(*arguments) == 0
 
 
-@pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=name_of)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md"], ids=name_of)
 def test_every_relative_link_and_anchor_resolves(page):
     for link in links_of(page):
         path, _, anchor = link.partition("#")
