@@ -79,9 +79,9 @@ class Collector:
                 result.embedding = whole.vector
             elif isinstance(whole, Scores):
                 result.scores = whole.scores
-            for verdict in pieces if edge.payload is Verdict else ():
-                if result.verdict is None or result.verdict.passed:
-                    result.verdict = verdict
+        checks = [edge.target_port for edge in self._outputs if edge.payload is Verdict]
+        if verdicts := [verdict for name in checks for verdict in self._pieces[name]]:
+            result.verdict = next((verdict for verdict in verdicts if not verdict.passed), verdicts[-1])
 
 
 class Mailbox:

@@ -119,8 +119,8 @@ class BatchRun:
             raise UsageError("--prompt is for a graph with a listener, such as transcribe. For a request, use --text.")
         if arguments.subtitles and not (self._words or self._transcribing):
             raise UsageError(
-                "--subtitles needs a graph that times its words. Add the output `words: codec.words` for a Piper "
-                "voice, or an `aligner` stage for any other."
+                "--subtitles needs a graph that times its words. Add the output `words: codec.words` for Piper or "
+                "Kokoro, or an `aligner` stage for any other."
             )
         if arguments.enter_at is not None:
             try:

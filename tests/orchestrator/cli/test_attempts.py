@@ -21,6 +21,7 @@ from omni_orchestrate.driver.request_plan import plan_request
 from omni_orchestrate.errors import StageError, UsageError
 from omni_orchestrate.graph.graph import Graph
 from omni_orchestrate.stages import ErrorCode, Verdict
+from omni_orchestrate.streams import Collector
 
 STAGES = '''
 import time
@@ -177,6 +178,16 @@ def test_with_no_flag_a_rejected_row_fails_and_one_at_its_users_limit_does_not(r
     assert (status, ["seed" in request for request in asked]) == (1, [False, False])
     assert (reasons(rejected), rejected["error"]) == (["rejected"], "stage 'judge' rejected it")
     assert (cut["finish_reason"], cut["error"], set(files())) == ("length", None, {"failed/a.wav", "b.wav"})
+
+
+@pytest.mark.parametrize(("passed", "chosen"), [([True] * 3, "c"), ([False] * 3, "a"), ([True, False, False], "b")])
+def test_of_several_verdicts_a_result_has_the_first_that_did_not_pass_or_else_the_last(passed, chosen):
+    graph = Graph.load("own.yaml", {"outputs": dict.fromkeys("abc", "judge")})
+    collector = Collector([edge for edge in plan_request(graph, "x").edges if edge.payload is Verdict])
+    for name, has_passed in zip("abc", passed, strict=True):
+        collector.push(name, Verdict(has_passed, reason=name), lambda: None)
+    collector.finish(result := Result(id="x"), None)
+    assert result.verdict.reason == chosen
 
 
 def test_a_filtered_reply_is_not_made_again(run):

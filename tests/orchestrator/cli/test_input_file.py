@@ -8,6 +8,7 @@ from omni_orchestrate.cli import input_file as rows
 from omni_orchestrate.cli.arguments import make_parser
 from omni_orchestrate.cli.input_file import InputFile, Layout
 from omni_orchestrate.cli.output_folder import file_name
+from omni_orchestrate.driver.local_files import media_message, read_files
 from omni_orchestrate.errors import UsageError
 from omni_orchestrate.files.reading import as_text
 
@@ -246,3 +247,12 @@ def test_no_id_is_a_path_and_no_two_share_a_name():
     assert len(set(names)) == len(ids)
     assert not any(set(name) & set("/\\\0\n:") or name[0] in ".-" for name in names)
     assert file_name("take 2_é") == "take 2_é.wav"
+
+
+def test_a_rows_files_are_read_from_its_folder(tmp_path):
+    for name in "aiv":
+        (tmp_path / name).write_text(name)
+    fields = {"messages": media_message(None, ["a"], ["i"], ["v"])}
+    read_files(fields, tmp_path)
+    parts = [part[part["type"]] for part in fields["messages"][0]["content"]]
+    assert parts == [{"data": b"a"}, {"url": b"i"}, {"url": b"v"}]
