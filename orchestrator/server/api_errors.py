@@ -78,6 +78,10 @@ class ApiError(HTTPException):
         return Response(json.dumps(self.body()), self.status, headers, "application/json")
 
 
+def shutting_down() -> ApiError:
+    return ApiError("the server is shutting down", status=503, code="unavailable")
+
+
 def explain(error: BaseException) -> ApiError:
     if isinstance(error, ApiError):
         return error

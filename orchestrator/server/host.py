@@ -9,9 +9,11 @@ from typing import Annotated, cast
 from fastapi import Depends, Request
 
 from ..errors import PipelineError, StageError
+from ..graph.capabilities import REALTIME, TTS_SOCKET
 from ..graph.combined import CombinedGraph
 from ..pipeline import Pipeline
 from ..results import Replica
+from .api_errors import explain
 from .metrics import Metrics
 from .model import OPENAI_VOICES, ServedModel
 from .service import FirstLoad, Service
@@ -85,7 +87,13 @@ class Host:
         """Returns what `find` does, once it has loaded. Raises if it failed to, or does not serve the route."""
         service = self.find(route, name, suits)
         service.model.require(route)
-        await service.loaded(route)
+        try:
+            with service.counted_wait():
+                await service.loaded(route)
+        except PipelineError as error:
+            if route not in (REALTIME, TTS_SOCKET):  # a socket is counted as a whole
+                service.metrics.count(route, explain(error).status)
+            raise
         return service
 
     async def choose_speaker(self, route: str, name: object, voice: str | None, *, clones: bool = False) -> Service:

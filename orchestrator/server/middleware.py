@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..graph.capabilities import REALTIME, TRANSCRIPTIONS, TRANSLATIONS, TTS_SOCKET
 from . import caller
-from .api_errors import ApiError
+from .api_errors import ApiError, shutting_down
 from .client_secrets import PREFIX, ClientSecrets
 from .host import Host
 from .model import VOICES
@@ -44,9 +44,25 @@ class ApiMiddleware:
         caller.secret_session.set(self._secret_session(request))
         if refusal := self._refusal(request):
             return await refusal.response()(scope, receive, send)
+        has_replied = False
+
+        async def noted(message: Message) -> None:
+            nonlocal has_replied
+            has_replied = True
+            await send(message)
+
+        try:
+            await self._pass_on(request, receive, noted)
+        except asyncio.CancelledError:  # by the server, whose time to drain ended while this waited, as for a load
+            if has_replied:
+                raise
+            await shutting_down().response()(scope, receive, send)
+
+    async def _pass_on(self, request: HTTPConnection, receive: Receive, send: Send) -> None:
+        """Waits for the pipeline to start, and gives the request to its route, within the limits on a body."""
         while self._host.starting:
             await asyncio.sleep(0.05)
-        received, uploading = 0, True
+        scope, received, uploading = request.scope, 0, True
 
         async def counted() -> Message:
             nonlocal received, uploading

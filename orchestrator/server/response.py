@@ -12,7 +12,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ..results import Result
-from .api_errors import ApiError, explain, log, log_failure
+from .api_errors import explain, log, log_failure, shutting_down
 from .service import Service
 
 JSON, SSE, TEXT = "application/json", "text/event-stream", "text/plain; charset=utf-8"
@@ -63,7 +63,7 @@ class GraphResponse(Response):
         try:
             await asyncio.wait([writing, leaving], return_when=asyncio.FIRST_COMPLETED)
         except asyncio.CancelledError:  # by the server, whose time to drain is over
-            failure = ApiError("the server is shutting down", status=503, code="unavailable")
+            failure = shutting_down()
         writing.cancel()
         leaving.cancel()
         await asyncio.wait([writing, leaving])

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from dataclasses import asdict
 from enum import Enum, auto
 from typing import Any
@@ -84,7 +84,7 @@ class Service:
         self.delays = FIFOCache[str, TurnDelay](REMEMBERED)  # by the id of the response that ended each
         self.transcripts = TTLCache[str, str](REMEMBERED, TRANSCRIPT_SECONDS)  # of spoken replies, by the audio's id
         self._pipeline: GraphHandle | None = None
-        self._describing = 0  # requests, which the pipeline does not count yet
+        self._waiting = 0  # requests, which the pipeline does not count yet
         self._recording: set[asyncio.Task[None]] = set()
 
     def attach(self, pipeline: GraphHandle) -> None:
@@ -119,14 +119,19 @@ class Service:
         """Load those of the stages that never have been, so that `model` knows their voices and what they take."""
         if not (unknown := self.model.never_loaded(stages)):
             return
-        if self._describing >= (most := self.model.graph.limits.requests):
+        with self.counted_wait(), waiting_for([self.names[stage] for stage in unknown]):
+            await self.pipeline.load(unknown)
+
+    @contextlib.contextmanager
+    def counted_wait(self) -> Iterator[None]:
+        """Counts a request while it waits for a load. Raises `OverloadedError` if too many do."""
+        if self._waiting >= (most := self.model.graph.limits.requests):
             raise OverloadedError(f"{most} requests wait for a stage to load, the graph's `limits.requests`")
-        self._describing += 1
+        self._waiting += 1
         try:
-            with waiting_for([self.names[stage] for stage in unknown]):
-                await self.pipeline.load(unknown)
+            yield
         finally:
-            self._describing -= 1
+            self._waiting -= 1
 
     async def _with_own_voice(self, request: dict[str, Any]) -> dict[str, Any]:
         """Checks a voice that was named before the talker's first load."""

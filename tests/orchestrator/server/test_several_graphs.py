@@ -172,6 +172,7 @@ def test_a_graph_that_cannot_load_fails_alone_until_a_restart_mends_it(server, f
     assert "'broken' did not start: stage 'voice' could not start: its weights are missing" in server.log
     reply = server.http.post("/v1/classify", json={"input": "a"})
     assert (reply.status_code, reply.json()["error"]["code"]) == (503, "stage_unavailable")
+    assert server.metric("omni_requests_total", model="broken", status="503") == 1
     ready, health = server.http.get("/ready"), server.http.get("/health")
     assert ready.status_code == 200 and ready.json()["graphs"].items() >= {("broken", "failed"), ("agent", "ready")}
     assert (health.status_code, list(health.json()["failed"])) == (200, ["broken", "mute"])

@@ -6,10 +6,11 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
-from omni_orchestrate import StageError
+from omni_orchestrate import OverloadedError, StageError
 from omni_orchestrate.graph.capabilities import CHAT, REALTIME, SPEECH
 from omni_orchestrate.graph.graph import Graph
 from omni_orchestrate.server.host import Host
+from omni_orchestrate.server.middleware import ApiMiddleware
 from omni_orchestrate.server.model import ServedModel
 from omni_orchestrate.server.routes.chat import suits_chat
 from omni_orchestrate.server.routes.client_secrets import suits_session
@@ -91,3 +92,32 @@ def test_the_list_of_models_promises_no_tools_or_sounds_before_the_thinker_has_l
     listed = asyncio.run(get_model(host_of(["voice_chat"], report), "voice_chat"))
     promises = [listed[key] for key in ("takes_tools", "takes_sound", "takes_calls")]
     assert [*promises, listed["info"]["meta"]["capabilities"]["builtin_tools"]] == [is_promised] * 4
+
+
+def test_the_requests_that_wait_for_a_graphs_first_load_are_bounded():
+    host = Host([ServedModel(Graph.load("piper_tts", {"limits.requests": 2}), "slow")])
+
+    async def ask():
+        done = asyncio.Event()
+        host.services[0].attach(SimpleNamespace(capabilities=SimpleNamespace(loaded={}), load=lambda _: done.wait()))
+        asyncio.get_running_loop().call_later(0.01, done.set)
+        return await asyncio.gather(*(host.choose(SPEECH) for _ in range(3)), return_exceptions=True)
+
+    assert [isinstance(outcome, OverloadedError) for outcome in asyncio.run(ask())] == [False, False, True]
+
+
+def test_a_request_that_still_waits_for_a_load_when_the_drain_ends_gets_503():
+    host, sent = Host([ServedModel(Graph.load("piper_tts"), "slow")]), []
+    scope = {"type": "http", "method": "POST", "path": SPEECH, "headers": []}
+
+    async def send(message):
+        sent.append(message)
+
+    async def ask():
+        waiting = asyncio.create_task(ApiMiddleware(None, host, None, None, None)(scope, None, send))
+        await asyncio.sleep(0)
+        waiting.cancel()  # as uvicorn does
+        await waiting
+
+    asyncio.run(ask())
+    assert sent[0]["status"] == 503 and b"shutting down" in sent[1]["body"]
