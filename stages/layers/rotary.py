@@ -1,6 +1,5 @@
 """Rotary positions on three axes (time, row, column), which are all the same outside a picture."""
 
-import math
 from typing import Any
 
 import torch
@@ -9,11 +8,13 @@ from torch import Tensor
 from ..errors import SetupError
 from .config import DecoderConfig
 
+_SHAPE = ("hidden_size", "num_attention_heads", "head_dim", "max_position_embeddings")
+
 
 class Rotary:
     def __init__(self, config: DecoderConfig, device: torch.device, dtype: torch.dtype) -> None:
         rope, half = config.rope_parameters, config.head_dim // 2
-        frequencies, self._scale = _frequencies(rope, config)
+        frequencies, self._scale = _frequencies(config)
         axes = torch.zeros(half, dtype=torch.int64)
         for axis, count in enumerate(rope.get("mrope_section", [0])[1:], 1):
             axes[axis : 3 * count : 3] = axis
@@ -26,25 +27,17 @@ class Rotary:
         return torch.cat([cos, cos], -1).to(self._dtype), torch.cat([-sin, sin], -1).to(self._dtype)
 
 
-def _frequencies(rope: dict[str, Any], config: DecoderConfig) -> tuple[Tensor, float]:
-    width, base = config.head_dim, rope["rope_theta"]
-    plain = 1.0 / base ** (torch.arange(0, width, 2).float() / width)
-    trained = rope.get("original_max_position_embeddings", config.max_position_embeddings)
-    match kind := rope.get("rope_type", rope.get("type", "default")):
-        case "default":
-            return plain, 1.0
-        case "linear":
-            return plain / rope["factor"], 1.0
-        case "llama3":
-            low, high = rope["low_freq_factor"], rope["high_freq_factor"]
-            kept = ((trained * plain / (2 * math.pi) - low) / (high - low)).clamp(0, 1)
-            return torch.lerp(plain / rope["factor"], plain, kept), 1.0
-        case "yarn" if "mscale" not in rope and rope.get("truncate", True):
-            turns = (rope.get("beta_fast") or 32, rope.get("beta_slow") or 1)
-            low, high = (width * math.log(trained / (turn * 2 * math.pi)) / (2 * math.log(base)) for turn in turns)
-            low, high = max(math.floor(low), 0), min(math.ceil(high), width - 1)
-            stretched = ((torch.arange(width // 2) - low) / max(high - low, 1e-3)).clamp(0, 1)
-            factor = rope.get("factor") or config.max_position_embeddings / trained
-            scale = rope.get("attention_factor") or 0.1 * math.log(max(factor, 1)) + 1
-            return torch.lerp(plain, plain / factor, stretched), scale
-    raise SetupError(f"its rope scaling '{kind}' is not supported. The native engine has: linear, llama3, plain yarn.")
+def _frequencies(config: DecoderConfig) -> tuple[Tensor, float]:
+    """Returns the frequencies, and the factor of the sines and cosines."""
+    rope, width = config.rope_parameters, config.head_dim
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    if kind == "default":
+        return 1.0 / rope["rope_theta"] ** (torch.arange(0, width, 2).float() / width), 1.0
+    if kind not in ("linear", "llama3", "yarn"):  # the others change with the length of a sequence
+        raise SetupError(f"its rope scaling '{kind}' is not supported. The native engine has: linear, llama3, yarn.")
+    from transformers import ROPE_INIT_FUNCTIONS, PreTrainedConfig  # slow to import, and a codec needs none of it
+
+    shape: Any = PreTrainedConfig()
+    shape.update({name: getattr(config, name) for name in _SHAPE})
+    shape.rope_parameters = rope | {"rope_type": kind}
+    return ROPE_INIT_FUNCTIONS[kind](shape)

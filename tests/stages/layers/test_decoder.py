@@ -20,6 +20,7 @@ from omni_orchestrate.stages.thinker.stage import Thinker
 
 EXPERTS = {"kind": "qwen3_moe", "num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+MSCALE = {"rope_type": "yarn", "factor": 4.0, "mscale": 2.0, "mscale_all_dim": 0.5, "truncate": False}
 SHORT = {"original_max_position_embeddings": 128, "rope_theta": 5000.0}
 WINDOW = {"use_sliding_window": True, "sliding_window": 7}
 MODELS = {
@@ -35,6 +36,7 @@ MODELS = {
     "qwen2": {"kind": "qwen2"},
     "qwen3 in float32": {"kind": "qwen3", "dtype": torch.float32},
     "yarn rope": {"kind": "qwen3", "rope_parameters": {"rope_type": "yarn", "factor": 4.0} | SHORT},
+    "yarn rope with mscale": {"kind": "qwen3", "rope_parameters": MSCALE | SHORT},
     "a window in the upper layers": {"kind": "qwen2", "max_window_layers": 1} | WINDOW,
     "a window in no layer": {"kind": "qwen3", "max_window_layers": DEPTH} | WINDOW,
     "a window with a mixture": EXPERTS | WINDOW,
