@@ -10,7 +10,7 @@ from torch import Tensor
 from ..layers.cpu.attention import paged_attention
 from ..layers.cpu.launch import Program
 from ..layers.cpu.memory import aligned_bytes
-from ..layers.decoder import Decoder, stack_states
+from ..layers.decoder import Decoder
 from .paged_cache import PagedCache
 from .sequence import POSITION_STEP
 
@@ -39,8 +39,9 @@ class CpuPagedCache(PagedCache):
         hidden, states = torch.empty_like(x), x.new_empty(len(x), len(layers), x.shape[1])
         for start in range(0, len(x), _MOST_TOKENS):
             part = slice(start, start + _MOST_TOKENS)
-            last, *captured = self._programs[layers](*(tensor[part] for tensor in inputs))
-            hidden[part], states[part] = last, stack_states(last, captured)
+            hidden[part], *captured = self._programs[layers](*(tensor[part] for tensor in inputs))
+            if captured:
+                states[part] = torch.stack(captured, 1)
         return hidden, states
 
     def _capture(self, layers: tuple[int, ...]) -> Program:
@@ -49,7 +50,7 @@ class CpuPagedCache(PagedCache):
                 cache, window = self._by_block[layer], self._windows[layer]
                 return paged_attention(queries, keys_values, cache, self._tables, lines, window)
 
-            return self._decoder.run_layers(x, (cos, sin), attend, layers)
+            return self._decoder(x, (cos, sin), attend, layers)
 
         config = self._decoder.config
         x, factors = torch.empty(_MOST_TOKENS, config.hidden_size), torch.empty(_MOST_TOKENS, 1, config.head_dim)

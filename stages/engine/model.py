@@ -22,13 +22,10 @@ class Extra(NamedTuple):
 
 
 class Model(ABC, Generic[S]):
+    decoder: Decoder
     padding: Sequence[Tensor]  # one row of each of `prepare`'s tensors, which reaches no request's slot
     usual_plans: Sequence[Hashable]  # those that are captured as CUDA graphs
     usual_layers: Sequence[tuple[int, ...]] = ((),)  # and the sets of hidden layers
-
-    @property
-    @abstractmethod
-    def decoder(self) -> Decoder: ...
 
     @abstractmethod
     def example(self, length: int) -> S:

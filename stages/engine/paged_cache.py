@@ -89,7 +89,8 @@ class PagedCache:
         (lines,) = layout
         self._enter_blocks(lines)
         rotation = self._decoder.rotary(lines[:, :3] * POSITION_STEP)
-        return self._decoder(x, rotation, self._attention(shape, lines), capture, additions)
+        hidden, *states = self._decoder(x, rotation, self._attention(shape, lines), capture, additions)
+        return hidden, torch.stack(states, 1) if states else x.new_empty(len(x), 0, x.shape[1])
 
     def _attention(self, shape: Any, lines: Tensor) -> Attend:
         from ..layers.gpu.attention import paged_attention

@@ -144,23 +144,12 @@ class Decoder:
         attend: Attend,
         capture: Sequence[int] = (),
         additions: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor]:
-        """Returns the output after the final norm, and [tokens, len(capture), width] of the captured layers.
+    ) -> list[Tensor]:
+        """Returns the output after the final norm, and then each captured layer.
 
         `rotation` is from `rotary`. `additions` is [layers, tokens, width], added after each of the first few layers.
+        Without them it only calls kernels, so a CPU program can record it.
         """
-        x, *states = self.run_layers(x, rotation, attend, capture, additions)
-        return x, stack_states(x, states)
-
-    def run_layers(
-        self,
-        x: Tensor,
-        rotation: tuple[Tensor, Tensor],
-        attend: Attend,
-        capture: Sequence[int] = (),
-        additions: Tensor | None = None,
-    ) -> list[Tensor]:
-        """Returns the output, and then each captured layer. It only calls kernels, so a CPU program can record it."""
         config = self.config
         eps, dim, heads = config.rms_norm_eps, config.head_dim, config.num_attention_heads
         captured, update = {}, None
@@ -176,7 +165,3 @@ class Decoder:
                 x, update = update.add_(x), additions[index].clone()
         x = captured[len(self._layers)] = self._norm(x, update)[1]
         return [x, *(captured[index] for index in capture)]
-
-
-def stack_states(x: Tensor, states: list[Tensor]) -> Tensor:
-    return torch.stack(states, 1) if states else x.new_empty(len(x), 0, x.shape[1])

@@ -17,7 +17,6 @@ from ..engine import sampler
 from ..engine import sequence as engine
 from ..engine.model import Extra, Model
 from ..engine.sampler import Sampling, SamplingPlan
-from ..layers.decoder import Decoder
 from ..payloads import Array
 from ..request import Request
 from .family import Prefill, TalkerFamily
@@ -82,12 +81,11 @@ class TalkerModel(Model[TalkerSequence]):
     first_audio: FirstAudio | None = None
 
     def __init__(self, family: TalkerFamily[Any], options: TalkerOptions, predictor: Predictor | None = None) -> None:
-        predictor = (
-            predictor or getattr(family, "predictor", None) or OneCodebook(family.embed_frames, family.decoder.device)
-        )
+        self.decoder = decoder = family.decoder
+        predictor = predictor or getattr(family, "predictor", None) or OneCodebook(family.embed_frames, decoder.device)
         self._family, self._predictor, self._eager = family, predictor, options.mtp == "eager"
         self.no_frames: Array = np.zeros((0, predictor.codebooks - self.marks), self.frame_dtype)
-        config, device, dtype = family.decoder.config, family.decoder.device, family.decoder.dtype
+        config, device, dtype = decoder.config, decoder.device, decoder.dtype
         width, size, slots = config.hidden_size, max(config.vocab_size, 2), options.max_batch
         ids = torch.arange(size, device=device)
         self._is_end = ids == (-1 if family.end_code is None else family.end_code)
@@ -101,11 +99,7 @@ class TalkerModel(Model[TalkerSequence]):
         self._seeds, self._settings = np.zeros(slots, np.int64), np.zeros((slots, 8), np.float32)
         self.padding = [torch.tensor([slots, 0, 0, 0, 1]), sampler.settings([Sampling()] * 2).flatten()]
         self.usual_plans = [(sampler.FUSED, sampler.FUSED)]
-        self._may_read = device.type == "cpu" and not family.decoder.triton  # a value, within a step
-
-    @property
-    def decoder(self) -> Decoder:
-        return self._family.decoder
+        self._may_read = device.type == "cpu" and not decoder.triton  # a value, within a step
 
     def example(self, length: int) -> TalkerSequence:
         return TalkerSequence(

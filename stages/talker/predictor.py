@@ -114,7 +114,7 @@ def _passes(
         (cos, sin), attention = decoder.rotary(_positions(most, span, weights.device)), attention_for(cache, span)
 
         def run(x: Tensor) -> Tensor:
-            (output,) = decoder.run_layers(x, (cos[: len(x)], sin[: len(x)]), attention)
+            (output,) = decoder(x, (cos[: len(x)], sin[: len(x)]), attention)
             last = output[new - 1 :: new]
             return head(last if weights.bits else last.contiguous())  # the CPU kernels' program may make no copy
 

@@ -81,7 +81,7 @@ class ThinkerModel(Model[ThinkerSequence]):
             self._head = self._embedding.as_head(weights)
         else:
             self._head = linear(weights, weights.stored(_HEAD, *shape))
-        self._decoder = Decoder(weights / "model", config, native_variant(weights.checkpoint))
+        self.decoder = Decoder(weights / "model", config, native_variant(weights.checkpoint))
         # By slot, with a last row for padding: the tokens so far, and the last of them.
         self._seen = torch.zeros(options.max_batch + 1, config.vocab_size, dtype=torch.bool, device=weights.device)
         self._banned = torch.zeros_like(self._seen)  # by a grammar, in this step
@@ -91,10 +91,6 @@ class ThinkerModel(Model[ThinkerSequence]):
             sampling_for(weights.checkpoint, SamplingParams(temperature=temperature)) for temperature in (None, 0, 1)
         ]
         self.usual_plans = [(sampler.plan([sampling], config.vocab_size), None, False) for sampling in usual]
-
-    @property
-    def decoder(self) -> Decoder:
-        return self._decoder
 
     def example(self, length: int) -> ThinkerSequence:
         job = Job(request=Request(), params=None, seed=0, wanted=frozenset())

@@ -179,7 +179,7 @@ def test_removing_a_request_frees_it_and_removing_it_again_does_nothing(folder, 
 
 def test_a_model_that_lacks_a_hook_fails_at_start_up_by_name():
     class Forgetful(Model):
-        decoder, example, embed_prefill = ThinkerModel.decoder, ThinkerModel.example, ThinkerModel.embed_prefill
+        example, embed_prefill = ThinkerModel.example, ThinkerModel.embed_prefill
         prepare, sample, accept = ThinkerModel.prepare, ThinkerModel.sample, ThinkerModel.accept
 
     with pytest.raises(TypeError, match=r"Forgetful .*embed_decode"):
