@@ -1,7 +1,6 @@
 """The code predictor, for multi-token prediction: from a frame's first code, its other codes."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Protocol
 
 import torch
@@ -17,7 +16,7 @@ from ..layers.uploads import upload
 from ..loading.checkpoint import Weights
 
 Pick = Callable[[Tensor, int], Tensor]  # from logits and the number of the draw, to codes
-Predict = Callable[[Tensor, sampler.SamplingPlan, Tensor, Tensor], list[Tensor]]  # from x, plan, settings and keys
+Embed = Callable[[int, Tensor], Tensor]  # from a codebook's number and its codes, to the next pass's input
 
 
 def _unchanged(x: Tensor) -> Tensor:
@@ -69,12 +68,13 @@ class CodePredictor:
         """`embeddings` has a table for each codebook, at the talker's width, and `narrow` takes that to this decoder's.
         `heads` has a stored [codes, width] for each codebook but the first."""
         self.codebooks, self.vocabulary = len(embeddings), config.vocab_size
+        self._embeddings, self._narrow, self._decoder = embeddings, narrow, Decoder(weights, config, variant)
         positions = blocks_for(self.codebooks) * BLOCK if weights.bits else self.codebooks
         shape = (config.num_hidden_layers, max_batch, positions, 2 * config.num_key_value_heads, config.head_dim)
-        cache = torch.empty(shape, dtype=weights.dtype, device=weights.device)
-        parts = _passes(weights, config, variant, heads, cache), embeddings[1:-1], narrow
-        self._predict = _as_one_call(*parts, max_batch, config.hidden_size) if weights.bits else _pass_by_pass(*parts)
-        self._embeddings, self._narrow = embeddings, narrow
+        self._cache = torch.empty(shape, dtype=weights.dtype, device=weights.device)  # it lasts for one frame
+        spans = [slice(0, 2), *(slice(at, at + 1) for at in range(2, self.codebooks))]
+        self._passes = [self._pass(span, linear(weights, head)) for span, head in zip(spans, heads, strict=True)]
+        self._program = self._record(max_batch) if weights.bits else None
 
     def embed(self, codes: Tensor) -> Tensor:
         """Returns the summed embedding of each frame of [frames, codebooks]."""
@@ -86,75 +86,54 @@ class CodePredictor:
     ) -> Tensor:
         """Returns whole frames, [rows, codebooks]."""
         x = self._narrow(torch.stack([hidden, self._embeddings[0](first)], 1).flatten(0, 1))
-        return torch.stack([first, *self._predict(x, plan, settings, keys)], 1)
+        if self._program:
+            return torch.stack([first, *self._program(keys, settings, x)], 1)
+        codes = self._predict(
+            x,
+            lambda logits, draw: sampler.pick(logits, plan, settings, keys, draw=draw),
+            lambda book, ids: self._narrow(self._embeddings[book](ids)),
+        )
+        return torch.stack([first, *codes], 1)
 
+    def _predict(self, x: Tensor, pick: Pick, embed: Embed) -> list[Tensor]:
+        """Returns the codes after the first. The first pass takes two positions of each row, and the others one."""
+        codes = [pick(self._passes[0](x), 2)]
+        for book, run in enumerate(self._passes[1:], 1):
+            codes.append(pick(run(embed(book, codes[-1])), book + 2))
+        return codes
 
-def _spans(codebooks: int) -> list[slice]:
-    """Returns the positions of each pass."""
-    return [slice(0, 2), *(slice(at, at + 1) for at in range(2, codebooks))]
-
-
-def _positions(rows: int, span: slice, device: torch.device) -> Tensor:
-    return torch.arange(span.start, span.stop, device=device).repeat(rows)[:, None].expand(-1, 3)
-
-
-def _passes(
-    weights: Weights, config: DecoderConfig, variant: Variant, heads: Sequence[Tensor], cache: Tensor
-) -> list[Kernel]:
-    """Returns one frame's passes. Each takes its inputs, and gives a code's logits.
-
-    The first pass takes two positions of each row, and the others one. Their KV cache lasts for the frame.
-    """
-    decoder = Decoder(weights, config, variant)
-    most, codebooks = cache.shape[1], len(heads) + 1
-    attention_for = _on_cpu_kernels if weights.bits else _on_triton if weights.triton else _on_torch
-
-    def make_pass(group: int, span: slice) -> Kernel:
-        head, new = linear(weights, heads[group]), span.stop - span.start
-        (cos, sin), attention = decoder.rotary(_positions(most, span, weights.device)), attention_for(cache, span)
+    def _pass(self, span: slice, head: Kernel) -> Kernel:
+        """Returns a function from the inputs at these positions to the next code's logits."""
+        decoder, new = self._decoder, span.stop - span.start
+        positions = torch.arange(span.start, span.stop, device=decoder.device).repeat(self._cache.shape[1])
+        cos, sin = decoder.rotary(positions[:, None].expand(-1, 3))
+        attention_for = _on_cpu_kernels if decoder.bits else _on_triton if decoder.triton else _on_torch
+        attention = attention_for(self._cache, span)
 
         def run(x: Tensor) -> Tensor:
-            (output,) = decoder(x, (cos[: len(x)], sin[: len(x)]), attention)
-            last = output[new - 1 :: new]
-            return head(last if weights.bits else last.contiguous())  # the CPU kernels' program may make no copy
+            last = decoder(x, (cos[: len(x)], sin[: len(x)]), attention)[0][new - 1 :: new]
+            return head(last if decoder.bits else last.contiguous())  # the CPU kernels' program may make no copy
 
         return run
 
-    return [make_pass(*pair) for pair in enumerate(_spans(codebooks))]
+    def _record(self, rows: int) -> Callable[..., list[Tensor]]:
+        """Makes all the passes and their sampling one program of the CPU kernels. It narrows the tables beforehand."""
+        from ..layers.cpu.launch import Program
+        from ..layers.cpu.pointwise import Embedding
+        from ..layers.cpu.sampling import draw_ids
 
+        stored, narrow = (embedding.table for embedding in self._embeddings[1:-1]), self._narrow
+        tables = [Embedding(table if narrow is _unchanged else narrow(table.float())) for table in stored]
 
-def _predict(passes: Sequence[Kernel], inputs: Sequence[Kernel], pick: Pick, x: Tensor) -> list[Tensor]:
-    """Returns the codes after the first. `inputs` turn each code but the last into the next pass's input."""
-    codes = [pick(passes[0](x), 2)]
-    for draw, (run, embed) in enumerate(zip(passes[1:], inputs, strict=True), 3):
-        codes.append(pick(run(embed(codes[-1])), draw))
-    return codes
+        def frame(keys: Tensor, settings: Tensor, x: Tensor) -> list[Tensor]:
+            return self._predict(
+                x,
+                lambda logits, draw: draw_ids(logits, settings, keys, draw, sampler.GREEDY_BELOW),
+                lambda book, ids: tables[book - 1](ids),
+            )
 
-
-def _pass_by_pass(passes: Sequence[Kernel], tables: Sequence[EmbeddingTable], narrow: Kernel) -> Predict:
-    inputs: list[Kernel] = [partial(lambda table, ids: narrow(table(ids)), table) for table in tables]
-    return lambda x, plan, settings, keys: _predict(
-        passes, inputs, lambda logits, draw: sampler.pick(logits, plan, settings, keys, draw=draw), x
-    )
-
-
-def _as_one_call(
-    passes: Sequence[Kernel], tables: Sequence[EmbeddingTable], narrow: Kernel, most: int, width: int
-) -> Predict:
-    """On the CPU kernels, all the passes and their sampling are one program. The tables are narrowed beforehand."""
-    from ..layers.cpu.launch import Program
-    from ..layers.cpu.pointwise import Embedding
-    from ..layers.cpu.sampling import draw_ids
-
-    inputs = [Embedding(table.table if narrow is _unchanged else narrow(table.table.float())) for table in tables]
-
-    def frame(keys: Tensor, settings: Tensor, x: Tensor) -> list[Tensor]:
-        return _predict(
-            passes, inputs, lambda logits, draw: draw_ids(logits, settings, keys, draw, sampler.GREEDY_BELOW), x
-        )
-
-    program = Program(frame, torch.empty(most, dtype=torch.int64), torch.empty(most, 4), torch.empty(2 * most, width))
-    return lambda x, _, settings, keys: program(keys, settings, x)
+        x = torch.empty(2 * rows, self._decoder.config.hidden_size)
+        return Program(frame, torch.empty(rows, dtype=torch.int64), torch.empty(rows, 4), x)
 
 
 def _store(cache: Tensor, span: slice, keys_values: Tensor) -> Tensor:
@@ -164,14 +143,14 @@ def _store(cache: Tensor, span: slice, keys_values: Tensor) -> Tensor:
     return cache[: len(by_row), : span.stop]
 
 
-def _cached(cache: Tensor, span: slice, layer: int, queries: Tensor, keys_values: Tensor) -> Tensor:
-    history = _store(cache[layer], span, keys_values)
-    mask = None if span.start else torch.ones(span.stop, span.stop, dtype=torch.bool, device=cache.device).tril()
-    return attend(torch.unflatten(queries, 0, (len(history), -1)), history, mask)
-
-
 def _on_torch(cache: Tensor, span: slice) -> Attend:
-    return partial(_cached, cache, span)
+    mask = None if span.start else torch.ones(span.stop, span.stop, dtype=torch.bool, device=cache.device).tril()
+
+    def run(layer: int, queries: Tensor, keys_values: Tensor) -> Tensor:
+        history = _store(cache[layer], span, keys_values)
+        return attend(torch.unflatten(queries, 0, (len(history), -1)), history, mask)
+
+    return run
 
 
 def _on_triton(cache: Tensor, span: slice) -> Attend:
