@@ -148,6 +148,17 @@ class Weights:
     def place(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device, self.dtype, copy=True)
 
+    def module(self, kind: Any, config: Any) -> Any:
+        """Returns one of transformers' modules, with these tensors as its parameters."""
+        from transformers.initialization import no_init_weights
+
+        # The parameters are allocated but never touched. The buffers, which no checkpoint holds, are computed.
+        with no_init_weights(), torch.device("meta" if self.device.type == "meta" else "cpu"):
+            module = kind(config)
+        state = {name: self.get(name, *value.shape) for name, value in module.state_dict().items()}
+        module.load_state_dict(state, assign=True)
+        return module.to(self.device).eval().requires_grad_(False)
+
     def _made_up(self, name: str, shape: tuple[int, ...]) -> Tensor:
         if self.device.type == "meta":
             return torch.empty(shape, dtype=torch.bfloat16, device="meta")
