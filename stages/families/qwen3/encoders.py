@@ -1,9 +1,9 @@
 """Qwen3-Omni's audio and vision encoders, from transformers, and the place of their output in a prompt."""
 
 import hashlib
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,16 +26,19 @@ _CACHE_BYTES = 256 << 20
 _SHORTEST_SOUND = 400  # samples: one window of the spectrogram
 
 
+_Encoded = tuple[Tensor, Tensor | None]  # the embeddings, and what is added after each of the first layers
+
+
 @dataclass(frozen=True)
 class _Item:
-    """A sound, a picture or a video, as its encoder takes it."""
+    """A sound, a picture or a video that is ready for its encoder."""
 
-    kind: str
-    values: Tensor
-    length: int  # its positions in the prompt
+    offsets: Array  # [length, 3]: its positions, counted from its start
     digest: bytes
-    grid: tuple[int, int] | None = None  # a picture's rows and columns of positions
-    frames: Frames | None = None  # a video's
+    encode: Callable[[], _Encoded]
+
+    def __len__(self) -> int:
+        return len(self.offsets)
 
 
 class OmniEncoders:
@@ -50,8 +53,8 @@ class OmniEncoders:
         self._config = config
         audio_config = configs.Qwen3OmniMoeAudioEncoderConfig(**config["audio_config"])
         vision_config = configs.Qwen3OmniMoeVisionEncoderConfig(**config["vision_config"])
-        self._audio = _load(modeling.Qwen3OmniMoeAudioEncoder, audio_config, weights / "thinker" / "audio_tower")
-        self._vision = _load(modeling.Qwen3OmniMoeVisionEncoder, vision_config, weights / "thinker" / "visual")
+        self._audio = (weights / "thinker.audio_tower").module(modeling.Qwen3OmniMoeAudioEncoder, audio_config)
+        self._vision = (weights / "thinker.visual").module(modeling.Qwen3OmniMoeVisionEncoder, vision_config)
         self._window, self._merge = 2 * audio_config.n_window, vision_config.spatial_merge_size
         settings = {"feature_size": audio_config.num_mel_bins, "patch_size": vision_config.patch_size}
         settings |= weights.checkpoint.json("preprocessor_config.json", required=not weights.random)
@@ -67,56 +70,45 @@ class OmniEncoders:
                 "the chat template does not give each sound, picture and video in `messages` one placeholder"
             )
         videos = {media.field: Video(media) for media in raw.media if media.kind == "video"}
-        heard = [
+        audible = [
             media
             for media in raw.media
             if media.kind == "audio" or (media.kind == "video" and raw.hears_videos and videos[media.field].has_sound)
         ]
-        sounds = self._sounds(heard, check_length)
-        by_field = dict(zip((media.field for media in heard), sounds, strict=True))
-        length, seen = len(raw.ids) - len(marks) + sum(sound.length for sound in sounds), {}
-        check_length(length)
+        heard, seen = self._sounds(audible, check_length), {}
+        check_length(length := len(raw.ids) - len(marks) + sum(map(len, heard.values())))
         for media in raw.media:  # checked as it grows: one picture's patches can take hundreds of megabytes
             if media.kind == "video":
-                side = self._patches.patch_size * self._merge
-                frames = sample_frames(media, videos[media.field], side, lambda more: check_length(length + more))
-                seen[media.field] = _Item("video", frames.pixels, math.prod(frames.grid), frames.digest, frames=frames)
+                seen[media.field] = self._video(media, videos[media.field], lambda more: check_length(length + more))
             elif media.kind == "image":
                 seen[media.field] = self._picture(media)
-            check_length(length := length + (seen[media.field].length if media.field in seen else 0))
+            check_length(length := length + len(seen.get(media.field, ())))
 
         by_mark, layout = dict(zip(marks, raw.media, strict=True)), _Layout()
         for index, id in enumerate(raw.ids):
             if (given := by_mark.get(index)) is None:
                 layout.add_text(id)
-            elif given.field in seen and given.field in by_field:
-                self._add_with_sound(layout, seen[given.field], by_field[given.field], sounds)
+            elif given.field in seen and given.field in heard:
+                self._add_with_sound(layout, seen[given.field], heard[given.field])
             else:
-                item = seen.get(given.field) or by_field[given.field]
-                positions = layout.following + self._offsets(item)
-                layout.add([id] * item.length, positions, positions.max() + 1, self._encode(item, sounds))
+                item = seen.get(given.field) or heard[given.field]
+                positions = layout.following + item.offsets
+                layout.add([id] * len(item), positions, positions.max() + 1, self._encode(item))
         return Prompt(layout.ids, np.concatenate(layout.positions) if seen else None), layout.inserts
 
-    def _add_with_sound(self, layout: "_Layout", video: _Item, sound: _Item, sounds: list[_Item]) -> None:
+    def _add_with_sound(self, layout: "_Layout", video: _Item, sound: _Item) -> None:
         config = self._config
         layout.add_text(config["audio_start_token_id"])
-        positions = [layout.following + self._offsets(item) for item in (video, sound)]
+        positions = [layout.following + item.offsets for item in (video, sound)]
         order, following = interleaved(*positions)
-        seen, heard = self._encode(video, sounds), self._encode(sound, sounds)
-        deep = None if seen.additions is None else F.pad(seen.additions, (0, 0, 0, sound.length))[:, order]
+        seen, heard = self._encode(video), self._encode(sound)
+        deep = None if seen.additions is None else F.pad(seen.additions, (0, 0, 0, len(sound)))[:, order]
         mixed = PromptEmbeds(0, torch.cat([seen.embeds, heard.embeds])[order], seen.digest + heard.digest, deep)
-        ids = np.where(order < video.length, config["video_token_id"], config["audio_token_id"]).tolist()
+        ids = np.where(order < len(video), config["video_token_id"], config["audio_token_id"]).tolist()
         layout.add(ids, np.concatenate(positions)[order], following, mixed)
         layout.add_text(config["audio_end_token_id"])
 
-    def _offsets(self, item: _Item) -> Array:
-        if item.frames:
-            return item.frames.offsets(self._config["position_id_per_seconds"])
-        if item.grid:
-            return np.indices((1, *item.grid), np.float32).reshape(3, -1).T
-        return np.arange(item.length, dtype=np.float32)[:, None].repeat(3, 1)
-
-    def _sounds(self, media: list[Media], check_length: Callable[[int], object]) -> list[_Item]:
+    def _sounds(self, media: list[Media], check_length: Callable[[int], object]) -> dict[str, _Item]:
         """Pads one request's sounds together, as the reference code does, although that changes their last frames."""
         rate, hop, clips = self._spectrogram.sampling_rate, self._spectrogram.hop_length, []
         for item in media:
@@ -124,14 +116,15 @@ class OmniEncoders:
             if len(clips[-1]) < _SHORTEST_SOUND:
                 raise RequestError(f"`{item.field}` is shorter than {1000 * _SHORTEST_SOUND // rate} ms")
             check_length(sum(self._sound_length(len(clip) // hop) for clip in clips))
-        longest, items = max(map(len, clips), default=0), []
-        for clip in clips:
+        longest, spectrograms, items = max(map(len, clips), default=0), list[Tensor](), {}
+        for item, clip in zip(media, clips, strict=True):
             # Two windows of silence do all that more would, so a short sound costs little beside a long one.
             padded = np.pad(clip, (0, min(longest - len(clip), 2 * _SHORTEST_SOUND)))
             batch = self._spectrogram([padded], sampling_rate=rate, padding=True, truncation=False, return_tensors="pt")
-            values = batch["input_features"][0, :, : -(-len(clip) // hop)].contiguous()
+            spectrograms.append(values := batch["input_features"][0, :, : -(-len(clip) // hop)].contiguous())
+            offsets = np.arange(self._sound_length(values.shape[1]), dtype=np.float32)[:, None].repeat(3, 1)
             digest = _digest(values, min(longest // hop, self._window))
-            items.append(_Item("audio", values, self._sound_length(values.shape[1]), digest))
+            items[item.field] = _Item(offsets, digest, partial(self._encode_sound, values, spectrograms))
         return items
 
     def _sound_length(self, frames: int) -> int:
@@ -146,46 +139,45 @@ class OmniEncoders:
             raise RequestError(f"`{media.field}` cannot be used: {error}") from None
         _, rows, columns = (size // self._merge for size in batch["image_grid_thw"][0].tolist())
         values = batch["pixel_values"].contiguous()
-        return _Item("image", values, rows * columns, _digest(values, rows), (rows, columns))
+        offsets = np.indices((1, rows, columns), np.float32).reshape(3, -1).T
+        return _Item(offsets, _digest(values, rows), partial(self._encode_picture, values, rows, columns))
 
-    def _encode(self, item: _Item, sounds: list[_Item]) -> PromptEmbeds:
+    def _video(self, media: Media, video: Video, check_length: Callable[[int], object]) -> _Item:
+        frames = sample_frames(media, video, self._patches.patch_size * self._merge, check_length)
+        offsets = frames.offsets(self._config["position_id_per_seconds"])
+        return _Item(offsets, frames.digest, partial(self._encode_video, frames))
+
+    def _encode(self, item: _Item) -> PromptEmbeds:
         if item.digest in self._cache:
             return self._cache[item.digest]
         self.encoded += 1
-        encode = {"image": self._encode_picture, "video": self._encode_video}.get(item.kind)
-        insert = encode(item) if encode else self._encode_sound(item, sounds)
-        if _bytes(insert) <= _CACHE_BYTES:
+        embeds, additions = item.encode()
+        if _bytes(insert := PromptEmbeds(0, embeds, item.digest, additions)) <= _CACHE_BYTES:
             self._cache[item.digest] = insert
         return insert
 
-    def _encode_sound(self, item: _Item, sounds: list[_Item]) -> PromptEmbeds:
-        clips = [item.values]
-        longest = max((sound.values for sound in sounds), key=lambda values: values.shape[1])
-        if item.values.shape[1] < min(longest.shape[1], self._window):  # it is padded to its neighbour's window
+    def _encode_sound(self, values: Tensor, neighbours: list[Tensor]) -> _Encoded:
+        clips, longest = [values], max(neighbours, key=lambda other: other.shape[1])
+        if values.shape[1] < min(longest.shape[1], self._window):  # it is padded to its neighbour's window
             clips.append(longest[:, : self._window])
         lengths = torch.tensor([clip.shape[1] for clip in clips], device=self._weights.device)
         output = self._audio(self._weights.place(torch.cat(clips, 1)), feature_lens=lengths)
-        return PromptEmbeds(0, output.last_hidden_state[: item.length], item.digest)
+        return output.last_hidden_state[: self._sound_length(values.shape[1])], None
 
-    def _encode_picture(self, item: _Item) -> PromptEmbeds:
-        assert item.grid
-        grid = torch.tensor([[1, *(size * self._merge for size in item.grid)]], device=self._weights.device)
-        output = self._vision(self._weights.place(item.values), grid_thw=grid)
-        deep = output.deepstack_features
-        return PromptEmbeds(0, output.pooler_output, item.digest, torch.stack(deep) if deep else None)
+    def _encode_picture(self, patches: Tensor, rows: int, columns: int) -> _Encoded:
+        grid = torch.tensor([[1, rows * self._merge, columns * self._merge]], device=self._weights.device)
+        output = self._vision(self._weights.place(patches), grid_thw=grid)
+        return output.pooler_output, torch.stack(output.deepstack_features) if output.deepstack_features else None
 
-    def _encode_video(self, item: _Item) -> PromptEmbeds:
+    def _encode_video(self, frames: Frames) -> _Encoded:
         """Encodes one pair of frames at a time, to bound memory. The encoder attends only within a pair anyway."""
-        assert item.frames
         processor, parts = self._patches, []
         mean, spread = (torch.tensor(values)[:, None, None] for values in (processor.image_mean, processor.image_std))
-        for pair in torch.split(item.values, 2):
+        for pair in torch.split(frames.pixels, 2):
             patches = patches_of((pair * processor.rescale_factor - mean) / spread, processor.patch_size, self._merge)
-            parts.append(self._encode_picture(replace(item, values=patches, grid=item.frames.grid[1:])))
-        deep = [part.additions for part in parts if part.additions is not None]
-        return PromptEmbeds(
-            0, torch.cat([part.embeds for part in parts]), item.digest, torch.cat(deep, 1) if deep else None
-        )
+            parts.append(self._encode_picture(patches, *frames.grid[1:]))
+        embeds, additions = zip(*parts, strict=True)
+        return torch.cat(embeds), None if additions[0] is None else torch.cat(additions, 1)
 
 
 class _Layout:
@@ -205,17 +197,6 @@ class _Layout:
         self.ids += ids
         self.positions.append(positions)
         self.following = np.float32(following)
-
-
-def _load(kind: Any, config: Any, weights: Weights) -> Any:
-    from transformers.initialization import no_init_weights
-
-    # The parameters are allocated but never touched. The buffers, which no checkpoint holds, are computed.
-    with no_init_weights(), torch.device("meta" if weights.device.type == "meta" else "cpu"):
-        module = kind(config)
-    state = {name: weights.get(name, *value.shape) for name, value in module.state_dict().items()}
-    module.load_state_dict(state, assign=True)
-    return module.to(weights.device).eval().requires_grad_(False)
 
 
 def _digest(values: Tensor, shape: int) -> bytes:
