@@ -34,6 +34,8 @@ class Sampling:
     def overridden(self, values: Mapping[str, Any], prefix: str = "") -> "Sampling":
         """Returns a copy with those of `values` that are set. They are a request's params or a generation config."""
         given = {field.name: values.get(prefix + field.name) for field in fields(self)}
+        if not values.get(f"{prefix}do_sample", True):
+            given["temperature"] = 0
         changed = replace(self, **{name: value for name, value in given.items() if value is not None})
         return replace(changed, top_k=max(int(changed.top_k), 0))  # a config that was written for vLLM has -1 for all
 

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
@@ -132,12 +132,8 @@ class CsmTalker(TalkerFamily[CsmPrefill]):
         self._encoder = MimiEncoder(codec, mimi, books)
 
         generation, usual = checkpoint.generation, Sampling(temperature=0.9, top_k=50)
-        self.sampling, self.predictor_sampling = (
-            usual.overridden(generation, prefix)
-            if generation.get(f"{prefix}do_sample", True)
-            else replace(usual, temperature=0)
-            for prefix in ("", "depth_decoder_")
-        )
+        self.sampling = usual.overridden(generation)
+        self.predictor_sampling = usual.overridden(generation, "depth_decoder_")
 
     def text_rows(self, speaker: str, text: str) -> Array:
         start = self._config.bos_token_id

@@ -1,7 +1,5 @@
 """Where Qwen3-Omni and Qwen3-TTS keep their talkers' parts and special ids."""
 
-from dataclasses import dataclass, replace
-
 from msgspec import Struct
 
 from ... import SetupError
@@ -45,22 +43,6 @@ class TalkerConfig(Struct):
     text_hidden_size: int = 0
 
 
-@dataclass(frozen=True)
-class SpeechConfig:
-    is_omni: bool
-    kind: str | None  # Qwen3-TTS's: custom_voice, base or voice_design
-    ids: TextIds
-    talker: TalkerConfig
-    decoder: DecoderConfig
-    predictor: DecoderConfig
-    text_table: str
-    text_shape: tuple[int, int]
-    projection_width: int
-    fewest_frames: int
-    sampling: Sampling
-    predictor_sampling: Sampling
-
-
 def check_checkpoint(checkpoint: Checkpoint) -> str:
     name, config = f"model '{checkpoint.model}'", checkpoint.config
     if checkpoint.model_type == OMNI and not config.get("enable_audio_output", True):
@@ -75,35 +57,24 @@ def check_checkpoint(checkpoint: Checkpoint) -> str:
     return checkpoint.model_type
 
 
-def read_config(checkpoint: Checkpoint) -> SpeechConfig:
-    is_omni = check_checkpoint(checkpoint) == OMNI
-    talker = checkpoint.section("talker_config", TalkerConfig)
-    decoder = checkpoint.section("talker_config.text_config" if is_omni else "talker_config", DecoderConfig)
-    sampling = Sampling(temperature=0.9, top_k=50, repetition_penalty=1.05)
-    if is_omni:
-        thinker = checkpoint.section("thinker_config.text_config", DecoderConfig)
-        table, shape = "thinker.model.embed_tokens.weight", (thinker.vocab_size, thinker.hidden_size)
-        predictor_sampling = Sampling(temperature=1, top_k=50, top_p=0.8)
-    else:
-        table, shape = "talker.model.text_embedding.weight", (talker.text_vocab_size, talker.text_hidden_size)
-        generation = checkpoint.generation
-        sampling = sampling.overridden(generation)
-        predictor_sampling = Sampling(temperature=0.9, top_k=50).overridden(generation, "subtalker_")
-        if not generation.get("do_sample", True):
-            sampling = replace(sampling, temperature=0)
-        if not generation.get("subtalker_dosample", True):
-            predictor_sampling = replace(predictor_sampling, temperature=0)
-    return SpeechConfig(
-        is_omni=is_omni,
-        kind=checkpoint.config.get("tts_model_type"),
-        ids=checkpoint.section("", TextIds),
-        talker=talker,
-        decoder=decoder,
-        predictor=checkpoint.section("talker_config.code_predictor_config", DecoderConfig),
-        text_table=table,
-        text_shape=shape,
-        projection_width=decoder.intermediate_size if is_omni else talker.text_hidden_size,
-        fewest_frames=1 if is_omni else 2,  # transformers lets Omni end at once, and then raises
-        sampling=sampling,
-        predictor_sampling=predictor_sampling,
-    )
+class SpeechConfig:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.is_omni = is_omni = check_checkpoint(checkpoint) == OMNI
+        self.kind: str | None = checkpoint.config.get("tts_model_type")  # custom_voice, base or voice_design
+        self.ids, self.talker = checkpoint.section("", TextIds), checkpoint.section("talker_config", TalkerConfig)
+        self.decoder = checkpoint.section("talker_config.text_config" if is_omni else "talker_config", DecoderConfig)
+        self.predictor = checkpoint.section("talker_config.code_predictor_config", DecoderConfig)
+        self.projection_width = self.decoder.intermediate_size if is_omni else self.talker.text_hidden_size
+        self.fewest_frames = 1 if is_omni else 2  # transformers lets Omni end at once, and then raises
+        self.sampling = Sampling(temperature=0.9, top_k=50, repetition_penalty=1.05)
+        if is_omni:
+            thinker = checkpoint.section("thinker_config.text_config", DecoderConfig)
+            self.text_table = "thinker.model.embed_tokens.weight"
+            self.text_shape = thinker.vocab_size, thinker.hidden_size
+            self.predictor_sampling = Sampling(temperature=1, top_k=50, top_p=0.8)
+        else:
+            self.text_table = "talker.model.text_embedding.weight"
+            self.text_shape = self.talker.text_vocab_size, self.talker.text_hidden_size
+            generation = {key.replace("dosample", "do_sample"): value for key, value in checkpoint.generation.items()}
+            self.sampling = self.sampling.overridden(generation)
+            self.predictor_sampling = Sampling(temperature=0.9, top_k=50).overridden(generation, "subtalker_")

@@ -20,7 +20,7 @@ from ...kit import (
     upload,
 )
 from .cloning import ClonedVoice, VoiceEncoder
-from .config import FRAME_SECONDS, SpeechConfig, read_config
+from .config import FRAME_SECONDS, SpeechConfig
 from .talker_input import CLIP, NONE, VECTOR, OmniInput, QwenInput, QwenPrefill, TtsInput, hidden_ask, voices_of
 
 _SPECIAL_IDS = 1024  # at the top of the talker's vocabulary
@@ -30,7 +30,7 @@ class QwenTalker(TalkerFamily[QwenPrefill]):
     frame_seconds = FRAME_SECONDS
 
     def __init__(self, weights: Weights, setup: Setup) -> None:
-        self._speech = speech = read_config(weights.checkpoint)
+        self._speech = speech = SpeechConfig(weights.checkpoint)
         if setup.inputs not in ([{"tokens"}, {"tokens", "hidden"}] if speech.is_omni else [{"text"}]):
             wiring = "[thinker.tokens, thinker.hidden]" if speech.is_omni else "[request.text], or another stage's text"
             raise SetupError(f"the talker of model '{setup.model}' needs `inputs: {wiring}`")
