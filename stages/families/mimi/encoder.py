@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...kit import Array, Kernel, Weights, load_decoder
 from .config import MimiConfig
-from .parts import TRANSFORMER, codebooks
+from .parts import TRANSFORMER, quantisers
 
 _BLOCK = 256
 
@@ -75,8 +75,8 @@ class MimiEncoder:
         weights, hidden = replace(weights, dtype=torch.float32), config.hidden_size
         self._latents = LatentEncoder(weights, "encoder", config, hidden, config.sliding_window if windowed else 2**31)
         self._quantisers = [
-            (own.get("input_proj.weight", config.codebook_dim, hidden, 1), weights.place(tables))
-            for own, tables in codebooks(weights, config, count)
+            (own.get("input_proj.weight", config.codebook_dim, hidden, 1), weights.place(torch.stack(tables)))
+            for own, tables in quantisers(weights, config, count)
         ]
 
     def __call__(self, samples: Tensor) -> Array:

@@ -2,13 +2,12 @@
 
 import math
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...kit import Chunk, EmbeddingTable, Layer, StreamingVocoder, Weights, linear
+from ...kit import Chunk, Layer, StreamingVocoder, Weights
 from .config import MimiConfig
-from .parts import TRANSFORMER, codebooks
+from .parts import TRANSFORMER, dequantiser, quantisers
 
 
 def locate(weights: Weights) -> tuple[Weights, MimiConfig]:
@@ -26,7 +25,8 @@ class MimiVocoder(StreamingVocoder):
         self.codebooks = weights.checkpoint.config.get("num_codebooks", 0)  # CSM's
         weights, config = locate(weights)
         self.codebooks, self.codebook_size = self.codebooks or config.num_quantizers, config.codebook_size
-        return [self._dequantise(weights, config), *self.from_latents(weights, "decoder", config)]
+        dequantise = dequantiser(weights, quantisers(weights, config, self.codebooks), config.hidden_size)
+        return [dequantise, *self.from_latents(weights, "decoder", config)]
 
     def from_latents(self, weights: Weights, seanet: str, config: MimiConfig) -> list[Layer]:
         """Returns the layers from one latent a frame to samples. `seanet` is the prefix of the convolutions."""
@@ -48,21 +48,6 @@ class MimiVocoder(StreamingVocoder):
         whole = len(layers) - 8  # the last two upsamplings run in tiles, with their units and the last convolution
         columns = config.latent_stride * math.prod(config.upsampling_ratios[:-2])
         return [self._upsample(weights, config), transform, *layers[:whole], *self.in_tiles(layers[whole:], columns)]
-
-    def _dequantise(self, weights: Weights, config: MimiConfig) -> Layer:
-        groups, first = codebooks(weights, config, self.codebooks), config.num_semantic_quantizers
-        table = EmbeddingTable(weights, torch.cat([tables.flatten(0, 1) for _, tables in groups]))
-        projections = [
-            own.stored("output_proj.weight", config.hidden_size, config.codebook_dim, 1) for own, _ in groups
-        ]
-        project = linear(weights, torch.cat(projections, 1)[..., 0])
-        offsets = torch.arange(self.codebooks, device=weights.device) * self.codebook_size
-
-        def dequantise(codes: Tensor, _: Chunk) -> Tensor:
-            rows = table(codes + offsets)
-            return project(torch.cat([rows[:, :, :first].sum(2), rows[:, :, first:].sum(2)], -1))
-
-        return dequantise
 
     def _upsample(self, weights: Weights, config: MimiConfig) -> Layer:
         """Returns a depthwise transposed convolution."""

@@ -18,9 +18,9 @@ from ...kit import (
     StreamingVocoder,
     Variant,
     Weights,
-    linear,
     load_linear,
 )
+from ..mimi.parts import dequantiser, read_table
 from .config import FRAME_SECONDS, OMNI, check_checkpoint
 
 _SAMPLE_RATE = 24_000
@@ -58,27 +58,18 @@ class QwenVocoder(StreamingVocoder):
     def _front(self, weights: Weights, config: _Config, shape: DecoderConfig) -> list[Layer]:
         """Returns the layers from codes to one latent a frame."""
         size, books, inner = config.codebook_size, config.num_quantizers, weights / "pre_transformer"
-        offsets = torch.arange(books, device=weights.device) * size
         transform = self.transformer(inner, shape, _VARIANT, config.sliding_window)
         if self._is_omni:
             table = EmbeddingTable(weights, weights.stored("code_embedding.weight", books * size, shape.hidden_size))
+            offsets = torch.arange(books, device=weights.device) * size
             return [lambda codes, _: table(codes + offsets).mean(2), transform]
 
-        half, tables, projections = config.codebook_dim // 2, [], []
-        for part, count in (("rvq_first", 1), ("rvq_rest", books - 1)):
-            projections.append(weights.stored(f"quantizer.{part}.output_proj.weight", config.codebook_dim, half, 1))
-            for index in range(count):
-                book = weights / f"quantizer.{part}.vq.layers.{index}._codebook"
-                usage = book.stored("cluster_usage", size).float().clamp(min=1e-5)
-                tables.append(weights.place(book.stored("embedding_sum", size, half).float() / usage[:, None]))
-        table, project = EmbeddingTable(weights, torch.cat(tables)), linear(weights, torch.cat(projections, 1)[..., 0])
+        both, layout = [], ("embedding_sum", size, config.codebook_dim // 2)
+        for own, count in ((weights / "quantizer.rvq_first", 1), (weights / "quantizer.rvq_rest", books - 1)):
+            both.append((own, [read_table(own / f"vq.layers.{n}._codebook", *layout) for n in range(count)]))
+        dequantise = dequantiser(weights, both, config.codebook_dim)
         narrow = load_linear(inner, config.latent_dim, {"input_proj": shape.hidden_size}, bias=True)
         widen = load_linear(inner, shape.hidden_size, {"output_proj": config.latent_dim}, bias=True)
-
-        def dequantise(codes: Tensor, _: Chunk) -> Tensor:
-            rows = table(codes + offsets)
-            return project(torch.cat([rows[:, :, 0], rows[:, :, 1:].sum(2)], -1))
-
         convolve = self.convolution(weights / "pre_conv.conv", config.codebook_dim, config.latent_dim, 3)
         return [dequantise, convolve, lambda x, chunk: widen(transform(narrow(x), chunk))]
 
