@@ -9,8 +9,7 @@ import numpy as np
 
 from ..contract import Job, Setup
 from ..errors import RequestError
-from ..loading.download import download_model
-from ..loading.hub import pin
+from ..loading.download import ModelStage
 from ..payloads import Array, Audio, Words
 from ..text.intake import TextIntake, TextJobs
 from ..text.locales import locale_for
@@ -55,15 +54,12 @@ class _Sound:
         return np.frombuffer(self.file.read(2 * (stop - start)), np.int16).astype(np.float32) / 32767
 
 
-class Aligner(TextJobs):
+class Aligner(TextJobs, ModelStage):
     inputs = {"text": str, "audio": Audio}
     outputs = {"words": Words}
     on_request = frozenset(outputs)
     Options = AlignerOptions
     Params = TextParams
-    needs_model = True
-    pin_model = staticmethod(pin)
-    download = staticmethod(download_model)
 
     def __init__(self, setup: Setup) -> None:
         from ..inputs.resampling import Resampler

@@ -10,11 +10,10 @@ import numpy as np
 from cachetools import LRUCache
 from msgspec import Meta
 
-from ..contract import Gauges, Job, Settings, Setup, Stage
+from ..contract import Gauges, Job, Settings, Setup
 from ..engine.cores import Cores, spin_briefly
 from ..errors import RequestError
-from ..loading.download import download_model
-from ..loading.hub import pin
+from ..loading.download import ModelStage
 from ..options import CODEC_CHUNKS, CodecDType, ModelOptions
 from ..payloads import Array, Audio, Frames
 from .silence import LeadingSilence
@@ -97,15 +96,12 @@ def _largest_chunk(frames: float) -> int:
     return max(size for size in CODEC_CHUNKS if size <= frames)
 
 
-class Codec(Stage):
+class Codec(ModelStage):
     inputs = {"frames": Frames}
     outputs = {"audio": Audio}
     Options = CodecOptions
     Params = CodecParams
     gpu_defaults = {6: {"max_batch": 8}, 20: {"max_batch": 32}}
-    needs_model = True
-    pin_model = staticmethod(pin)
-    download = staticmethod(download_model)
     reads_prompt = False
     resumable = True
     seeks, replay_cost = True, 0

@@ -7,10 +7,9 @@ import numpy as np
 from cachetools import LRUCache
 from msgspec import Meta
 
-from ..contract import Gauges, Job, Role, Settings, Setup, Stage
+from ..contract import Gauges, Job, Role, Settings, Setup
 from ..engine.cores import Cores, spin_briefly
-from ..loading.download import download_model
-from ..loading.hub import pin
+from ..loading.download import ModelStage
 from ..payloads import Audio, Phrase, Transcription, Transcripts, Words
 from ..request import Request
 
@@ -36,7 +35,7 @@ class ListenerParams(Settings, frozen=True):
     pad_seconds: PadSeconds = None
 
 
-class Listener(Stage):
+class Listener(ModelStage):
     inputs = {"audio": Audio}
     optional = frozenset(inputs)
     outputs = {
@@ -51,9 +50,6 @@ class Listener(Stage):
     Params = ListenerParams
     request_options = frozenset({"pad_seconds"})
     role = Role.LISTENS
-    needs_model = True
-    pin_model = staticmethod(pin)
-    download = staticmethod(download_model)
     resumable = True
     journal_entry = bytes
 

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from fnmatch import fnmatch
 from typing import Any
 
+from ..contract import Stage
 from ..errors import SetupError
 from ..options import ModelOptions
 from .hub import audio_tokenizer_of, is_hub_name, pin, read_json, read_weight_map, require_file, split_revision
@@ -37,6 +38,14 @@ def download_model(model: str, options: Any = None, *, first: str = "config.json
         if "processor_config.json" in files and (codec := audio_tokenizer_of(pinned)) not in (None, model):
             download_model(str(codec), options)
     return True
+
+
+class ModelStage(Stage):
+    """Base of a stage whose `model` is in transformers' layout, in a folder or on the hub."""
+
+    needs_model = True
+    pin_model = staticmethod(pin)
+    download = staticmethod(download_model)
 
 
 def _weights(model: str, config: str, files: Collection[str]) -> list[str]:

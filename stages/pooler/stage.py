@@ -5,8 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 from ..contract import Role, Settings, Setup, Stage
-from ..loading.download import download_model
-from ..loading.hub import pin
+from ..loading.download import ModelStage
 from ..options import Count
 from ..payloads import Embedding, Scores
 from ..registry import choose_engine, load_on_engine
@@ -27,16 +26,13 @@ class PoolerParams(Settings, frozen=True):
     truncate: bool = False  # True reads only as much of a long text as fits
 
 
-class Pooler(Stage):
+class Pooler(ModelStage):
     inputs = {"text": str}
     optional = frozenset(inputs)
     outputs = {"embedding": Embedding, "scores": Scores}
     Options = PoolerOptions
     Params = PoolerParams
     role = Role.POOLS
-    needs_model = True
-    pin_model = staticmethod(pin)
-    download = staticmethod(download_model)
     reads_prompt = False
     resumable = True
 

@@ -8,8 +8,7 @@ from msgspec import Meta
 from ..codec.stage import Codec, CodecOptions
 from ..contract import Role, Setup, Shortcut, Stage
 from ..engine.cores import spin_briefly
-from ..loading.download import download_model
-from ..loading.hub import pin
+from ..loading.download import ModelStage
 from ..options import CodecDType, Count, EngineOptions, Quantization, SamplingParams, Temperature, TopK, TopP
 from ..payloads import Audio, Frames, Hidden, Probe, Tokens
 from ..registry import load_on_engine
@@ -35,7 +34,7 @@ class TalkerParams(SamplingParams, frozen=True):
     stuck_retries: Annotated[int, Meta(ge=0, le=10)] = 2
 
 
-class Talker(Stage):
+class Talker(ModelStage):
     inputs = {"tokens": Tokens, "hidden": Hidden, "text": str}
     optional = frozenset(inputs)  # which it needs depends on the model
     outputs = {"frames": Frames, "first_audio": Audio, "probe": Probe}
@@ -43,9 +42,6 @@ class Talker(Stage):
     Params = TalkerParams
     gpu_defaults = {6: {"max_batch": 64, "prefill_chunk": 512}, 20: {"max_batch": 256, "prefill_chunk": 512}}
     role = Role.READS_ALOUD
-    needs_model = True
-    pin_model = staticmethod(pin)
-    download = staticmethod(download_model)
     reads_prompt = False
     resumable = True
     replay_cost = 0.1  # a prefill of its journal
