@@ -22,7 +22,7 @@ CHUNKS, LEAST_DECIBELS = 6, 35
 
 def main() -> int:
     spin_briefly("cpu")  # as the stage does, before torch is imported
-    from omni_orchestrate.stages.codec.family import load_vocoder
+    from omni_orchestrate.stages.codec.streaming import load_vocoder
     from omni_orchestrate.stages.loading.checkpoint import Weights
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)

@@ -110,7 +110,7 @@ class Codec(ModelStage):
         spin_briefly(setup.device)
         from ..engine.cuda_graphs import own_stream
         from ..loading.checkpoint import Weights
-        from .family import load_vocoder
+        from .streaming import load_vocoder
 
         self._max_batch, self._ramps = setup.options.max_batch, setup.options.ramp_chunks
         weights = Weights.of(setup)

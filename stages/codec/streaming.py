@@ -20,7 +20,7 @@ from ..errors import RequestError
 from ..loading.checkpoint import Weights
 from ..options import CODEC_CHUNKS, ModelOptions
 from ..payloads import Array
-from ..registry import require_members
+from ..registry import build_family, find_family, require_members
 from .building import Chunk, Layer, LayerBuilder, Stopped, Tail
 
 log = logging.getLogger(__name__)
@@ -247,3 +247,10 @@ class StreamingVocoder(LayerBuilder, ABC):
         if self.latent_width:
             x = x.to(memory.dtype, memory_format=torch.contiguous_format)
         return x, chunk
+
+
+def load_vocoder(weights: Weights, options: ModelOptions, longest_chunk: int) -> StreamingVocoder:
+    """Returns the vocoder of the checkpoint's family."""
+    kind = find_family("codec", weights.checkpoint.model, weights.checkpoint.model_type)
+    vocoder: StreamingVocoder = build_family(kind, weights, options, longest_chunk)
+    return vocoder

@@ -33,12 +33,16 @@ class Variant(NamedTuple):
 Norm = Callable[[Tensor, Tensor | None], tuple[Tensor, Tensor]]
 
 
+def load_layer_norm(weights: Weights, width: int, eps: float = 1e-5) -> Norm:
+    scale, shift, pointwise = weights.get("weight", width), weights.get("bias", width), pointwise_for(weights)
+    return lambda x, update: pointwise.add_and_layer_norm(x, update, scale, shift, eps)
+
+
 def _load_norm(weights: Weights, config: DecoderConfig, variant: Variant) -> Norm:
+    if variant.layer_norm:
+        return load_layer_norm(weights, config.hidden_size, config.layer_norm_eps)
     pointwise, scale = pointwise_for(weights), weights.get("weight", config.hidden_size)
-    if not variant.layer_norm:
-        return lambda x, update: pointwise.add_and_norm(x, update, scale, config.rms_norm_eps)
-    shift = weights.get("bias", config.hidden_size)
-    return lambda x, update: pointwise.add_and_layer_norm(x, update, scale, shift, config.layer_norm_eps)
+    return lambda x, update: pointwise.add_and_norm(x, update, scale, config.rms_norm_eps)
 
 
 def _no_norm(x: Tensor, update: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from transformers import WhisperConfig
 
+from ..layers.decoder import load_layer_norm
 from ..layers.kernels import EmbeddingTable, linear
 from ..loading.checkpoint import Weights
-from .whisper_encoder import Layer, load_norm, load_projections
+from .whisper_encoder import Layer, load_projections
 
 
 class _Layer(Layer):
@@ -17,7 +18,7 @@ class _Layer(Layer):
         super().__init__(weights, width, inner)
         self.memory = load_projections(weights / "encoder_attn", width, "k", "v")
         self._query, self._mix = (load_projections(weights / "encoder_attn", width, name) for name in ("q", "out"))
-        self._cross_norm = load_norm(weights / "encoder_attn_layer_norm", width)
+        self._cross_norm = load_layer_norm(weights / "encoder_attn_layer_norm", width)
 
     def cross(self, x: Tensor, update: Tensor, attention: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
         x, normed = self._cross_norm(x, update)
@@ -36,7 +37,7 @@ class WhisperDecoder:
             _Layer(weights / "layers" / index, self.width, config.decoder_ffn_dim)
             for index in range(config.decoder_layers)
         ]
-        self._norm = load_norm(weights / "layer_norm", self.width)
+        self._norm = load_layer_norm(weights / "layer_norm", self.width)
 
     def batch(self, lengths: list[int]) -> "Batch":
         """`lengths` are the positions of each window's sound."""

@@ -8,17 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import WhisperConfig
 
+from ..layers.decoder import load_layer_norm
 from ..layers.kernels import Kernel, linear, load_linear
 from ..layers.pointwise import pointwise_for
 from ..loading.checkpoint import Weights
-
-Norm = Callable[[Tensor, Tensor | None], tuple[Tensor, Tensor]]
-
-
-def load_norm(weights: Weights, width: int) -> Norm:
-    """The function adds an update to the residual stream, and returns the stream and its norm."""
-    scale, shift, norm = weights.get("weight", width), weights.get("bias", width), pointwise_for(weights)
-    return lambda x, update: norm.add_and_layer_norm(x, update, scale, shift, 1e-5)
 
 
 def load_projections(weights: Weights, width: int, *names: str) -> Kernel:
@@ -34,7 +27,8 @@ class Layer:
     """Self-attention and the MLP."""
 
     def __init__(self, weights: Weights, width: int, inner: int) -> None:
-        self._norm, self._mlp_norm = (load_norm(weights / f"{of}_layer_norm", width) for of in ("self_attn", "final"))
+        self._norm = load_layer_norm(weights / "self_attn_layer_norm", width)
+        self._mlp_norm = load_layer_norm(weights / "final_layer_norm", width)
         self._qkv = load_projections(weights / "self_attn", width, "q", "k", "v")
         self._out = load_projections(weights / "self_attn", width, "out")
         self._up = load_linear(weights, width, {"fc1": inner}, bias=True)
@@ -64,7 +58,7 @@ class WhisperEncoder:
         self._layers = [
             Layer(weights / "layers" / index, width, config.encoder_ffn_dim) for index in range(config.encoder_layers)
         ]
-        self._norm = load_norm(weights / "layer_norm", width)
+        self._norm = load_layer_norm(weights / "layer_norm", width)
         self._length = torch.tensor([config.max_source_positions])
         self._run: Callable[[Tensor], list[Tensor]] = lambda x: self._through_layers(x, self._attend)
         if weights.bits:

@@ -5,8 +5,8 @@ import torch
 from msgspec import structs
 from torch import Tensor
 
-from ..codec.family import load_vocoder
 from ..codec.silence import is_surely_kept
+from ..codec.streaming import load_vocoder
 from ..contract import Job
 from ..layers.uploads import upload
 from ..loading.checkpoint import Weights

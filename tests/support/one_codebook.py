@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import transformers
 
 from omni_orchestrate.stages import kit
-from omni_orchestrate.stages.codec import family
+from omni_orchestrate.stages.codec import streaming
 from omni_orchestrate.stages.talker import native
 from support.running import ROOT
 
@@ -63,7 +63,7 @@ class Codec(kit.StreamingVocoder):
 
 def install(monkeypatch):
     monkeypatch.setattr(native, "find_family", lambda *_: Talker)
-    monkeypatch.setattr(family, "find_family", lambda *_: Codec)
+    monkeypatch.setattr(streaming, "find_family", lambda *_: Codec)
 
 
 def random_weights():

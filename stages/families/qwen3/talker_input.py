@@ -29,8 +29,6 @@ class QwenPrefill(Prefill):
     states: Tensor | None = None  # those states
     positions: Array | None = None
     voice: ClonedVoice | None = None
-    shared_key: bytes = b""
-    shared_length: int = 0
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -11,7 +11,7 @@ from support.tiny_csm import make_csm
 from support.tiny_tts import make_tts
 
 from omni_orchestrate.stages import Frames
-from omni_orchestrate.stages.codec import family
+from omni_orchestrate.stages.codec import streaming
 
 FRAMES = 60
 
@@ -34,7 +34,7 @@ def stage(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("codec")
     if request.param == "look-ahead":
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(family, "find_family", lambda *_: one_codebook.Codec)
+            patch.setattr(streaming, "find_family", lambda *_: one_codebook.Codec)
             return codec(one_codebook.MODEL, weights="random")
     if request.param == "mimi":
         return codec(make_csm(folder))

@@ -13,7 +13,7 @@ from support.serving import Server
 from support.speech import codes, spoken, tts_talker
 
 from omni_orchestrate.stages import SetupError, kit
-from omni_orchestrate.stages.codec import family as codec_family
+from omni_orchestrate.stages.codec import streaming
 from omni_orchestrate.stages.registry import find_family
 from omni_orchestrate.stages.talker import native
 
@@ -65,7 +65,7 @@ class KeepsJobs(Talker):
 
 def check(monkeypatch, talker=Talker, codec=Codec, **options):
     monkeypatch.setattr(native, "find_family", lambda *_: talker)
-    monkeypatch.setattr(codec_family, "find_family", lambda *_: codec)
+    monkeypatch.setattr(streaming, "find_family", lambda *_: codec)
     kit.check_family(EXAMPLE / "model", REQUESTS, weights="random", **options)
 
 
