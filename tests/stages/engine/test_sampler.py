@@ -142,3 +142,9 @@ def test_bad_input_fails_that_request_only_with_the_field_and_the_cause(stage, r
         start(stage, Request(**fields), **params)
     run(stage, good)
     assert tokens(good) == greedy(reference, prompt(7), 4)
+
+
+def test_a_generation_config_without_sampling_is_greedy_for_its_own_prefix_alone():
+    config = {"temperature": 0.7, "depth_temperature": 0.5, "depth_do_sample": False}
+    assert sampler.Sampling(1).overridden(config).temperature == 0.7
+    assert sampler.Sampling(1).overridden(config, "depth_").greedy
