@@ -23,14 +23,12 @@ class Wav2Vec2:
     def __init__(self, setup: Setup) -> None:
         assert setup.model
         checkpoint = Checkpoint(setup.model)
-        if "Wav2Vec2ForCTC" not in checkpoint.config.get("architectures", ()):
+        self._letters: dict[str, int] = {letter.upper(): id for letter, id in checkpoint.json("vocab.json").items()}
+        if "Wav2Vec2ForCTC" not in checkpoint.config.get("architectures", ()) or not {"A", "|"} <= set(self._letters):
             raise SetupError(
-                f"model '{setup.model}' is not a Wav2Vec2ForCTC, which the aligner needs. "
-                "Give the stage its own `model`, such as facebook/wav2vec2-base-960h."
+                f"model '{setup.model}' is not a Wav2Vec2ForCTC with English letters and '|' in its vocab.json, which "
+                "the aligner needs. Give the stage its own `model`, such as facebook/wav2vec2-base-960h."
             )
-        self._letters: dict[str, int] = {
-            letter.upper(): id for letter, id in checkpoint.json("vocab.json", required=True).items()
-        }
         self.blank, self.space = int(checkpoint.config["pad_token_id"]), self._letters["|"]
         self._device = prepare_device(setup)
         name, revision = library_source(checkpoint.model)

@@ -1,11 +1,13 @@
 """The aligner finds words in speech, judged by Piper's own durations."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
 from support.harness import build, outcome, pieces, run, start, whole
 
-from omni_orchestrate.stages import Audio, Request, RequestError
+from omni_orchestrate.stages import Audio, Request, RequestError, SetupError
 from omni_orchestrate.stages.aligner.alignment import best_path
 from omni_orchestrate.stages.aligner.stage import Aligner
 from omni_orchestrate.stages.families.piper.codec import PiperCodec
@@ -21,6 +23,16 @@ def test_the_best_path_is_the_one_that_ctc_loss_finds_when_one_path_dominates():
     states = np.array([0, *(state for letter in letters for state in (letter, 0))])
     loss = torch.nn.functional.ctc_loss(scores, torch.tensor(letters), (30,), (5,), reduction="sum")
     assert scores[range(30), states[path]].sum().item() == pytest.approx(-loss.item(), abs=1)
+
+
+@pytest.mark.parametrize(
+    "vocabulary", [{"eng": {"a": 1, "|": 2}}, {"a": 1, " ": 2}, {"ж": 1, "|": 2}], ids=["MMS", "no bar", "Russian"]
+)
+def test_a_model_that_cannot_spell_english_is_refused_at_start_up(tmp_path, vocabulary):
+    (tmp_path / "config.json").write_text(json.dumps({"architectures": ["Wav2Vec2ForCTC"], "pad_token_id": 0}))
+    (tmp_path / "vocab.json").write_text(json.dumps(vocabulary))
+    with pytest.raises(SetupError, match="with English letters"):
+        build(Aligner, tmp_path)
 
 
 def feed(stage, inputs, **settings):
