@@ -15,6 +15,7 @@ import re
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
+from importlib import import_module
 from pathlib import Path
 
 LIMIT = 1.3
@@ -66,6 +67,7 @@ def measure(model: str, stage: str, precision: str) -> tuple[int, int, int, floa
 
     Checkpoint.read = counting
     Tokenizer(Weights.of(setup))  # for its imports
+    import_module("omni_orchestrate.stages.layers.cpu.linear")  # and Numba, which a stage imports as it loads
     before, began = resident("VmRSS"), time.perf_counter()
     kind.load(setup)
     peak, seconds = resident("VmHWM") - before, time.perf_counter() - began
