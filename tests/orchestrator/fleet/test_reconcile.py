@@ -192,11 +192,11 @@ def test_a_restart_in_place_fails_in_the_end_and_not_the_request_that_holds_it_u
     restart = sim.change("dice")
     sim.run(15)
     waiting = sim.request("loud")
-    assert (sim.places("dice"), waiting.running) == ([(0, "VACATING")], set())
+    assert (sim.places("dice"), waiting.attempt.running) == ([(0, "VACATING")], set())
     sim.run(60)
     with pytest.raises(StageError, match="no room for a successor beside dice/0 with loud/0, and its requests could"):
         restart.result(0)
-    assert (sim.places("dice"), waiting.running, sim.results) == ([(0, "READY")], {"dice", "loud"}, [])
+    assert (sim.places("dice"), waiting.attempt.running, sim.results) == ([(0, "READY")], {"dice", "loud"}, [])
 
 
 def test_a_stream_that_cannot_catch_up_finishes_where_it_is(graph):
