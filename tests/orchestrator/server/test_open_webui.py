@@ -28,8 +28,8 @@ def server(cluster, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def question(server):
-    """The question, read aloud with Open WebUI's default model and voice."""
-    return read_aloud(server, QUESTION, model="tts-1", voice="alloy")
+    """The question, read aloud with Open WebUI's default model and voice. Without a seed, each run would differ."""
+    return read_aloud(server, QUESTION, model="tts-1", voice="alloy", seed=0)
 
 
 def read_aloud(server, text, **fields):
