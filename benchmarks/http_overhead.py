@@ -81,7 +81,7 @@ def seconds_until_idle(connection: http.client.HTTPConnection) -> float:
         list(pool.map(client, [True, False] * 16))
     ended = time.perf_counter()
     while True:
-        connection.request("GET", "/ready")
+        connection.request("GET", "/ready", headers=HEADERS)
         if not any(replica["active_requests"] for replica in json.load(connection.getresponse())["replicas"]):
             return time.perf_counter() - ended
         time.sleep(0.005)
